@@ -1,0 +1,62 @@
+"""The definition of Multi-head Latent Attention."""
+
+from dataclasses import dataclass
+
+import torch
+
+from funcmla.core import checks
+from funcmla.core.call import Call
+from funcmla.core.expression import Expression, spell
+from funcmla.core.paging import check_gather
+from funcmla.core.primitives import Primitives
+from funcmla.core.scoring import Keys, MaskMod, ScoreMod, Scoring
+from funcmla.core.state import State
+
+
+@dataclass(frozen=True, repr=False)
+class Attention(Expression):
+    scoring: Scoring
+
+    def check(self, ops: Primitives, call: Call) -> None:
+        ops.check(self.scoring, call)
+        if call.weights is not None:
+            check_gather(call.cache, call.batch)
+
+    def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
+        if call.weights is None:
+            state = ops.attend_latent(
+                self.scoring, call, dtype if carry is None else carry.out.dtype
+            )
+            return ops.finish(state, carry, dtype)
+        found = ops.gather(call.cache, call.batch, call.dtype)
+        latent, rope = found.rows.split([call.cache.latent_dim, call.cache.rope_dim], -1)
+        content, value = ops.expand(latent, call.weights)
+        keys = Keys(content, rope[:, None], value)
+        return ops.attend(self.scoring, call, keys, found, carry, dtype)
+
+    def __repr__(self) -> str:
+        scale, causal, mask_mod, score_mod = vars(self.scoring).values()
+        mods = {"mask_mod": mask_mod, "score_mod": score_mod}
+        return spell("attention", scale, causal=None if causal else False, **mods)
+
+
+def attention(
+    scale: float,
+    *,
+    causal: bool = True,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
+) -> Attention:
+    """The attention function `f(q, cache, batch, weights=None) -> State`, in plain PyTorch.
+
+    With latents c and rope keys r, head h scores key j as `scale * q · (uk[h] @ c[j], r[j])`,
+    and averages `uv[h] @ c[j]` by the softmax of the visible scores.
+
+    `mask_mod(request, head, q_pos, k_pos)` is ANDed with `causal`, and
+    `score_mod(s, request, head, q_pos, k_pos)` replaces the scaled score.
+    """
+    for name, mod in (("mask_mod", mask_mod), ("score_mod", score_mod)):
+        if mod is not None and not callable(mod):
+            raise TypeError(f"{name} must be a function or None, got {type(mod).__name__}")
+    causal = checks.instance("causal", causal, bool)
+    return Attention(Scoring(checks.positive("scale", scale), causal, mask_mod, score_mod))

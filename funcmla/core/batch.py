@@ -1,0 +1,203 @@
+"""Which queries see which keys."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Int, Int32, Int64
+from torch import Tensor
+
+from funcmla.core import checks
+from funcmla.core.lengths import DeviceLengths, HostLengths, Ranges, memoised
+from funcmla.core.pytree import describe, node
+from funcmla.core.shard import Shard
+
+UNSHARDED = Shard()
+
+
+@node("block_table", "_lengths")
+@dataclass(frozen=True, eq=False, repr=False)
+class Batch:
+    """One step's requests, for all layers. Build it with `host_batch` or `device_batch`.
+
+    Request i's queries sit at the last positions of its sequence. Transforms narrow a batch to
+    fewer tokens and keys, but never renumber its requests: those left out have no tokens.
+    """
+
+    block_table: Int32[Tensor, "requests table_width"]
+    shard: Shard
+    first_head: int
+    _lengths: HostLengths | DeviceLengths
+
+    @property
+    def query_start(self) -> Int32[Tensor, " requests+1"]:
+        """Request i's queries are tokens `query_start[i]` to `query_start[i + 1]`."""
+        return for_all_requests(self, ranges(self).query_start)
+
+    @property
+    def requests(self) -> Int64[Tensor, " tokens"]:
+        """Each token's request, or -1 past the last request."""
+        return self._locate()[0]
+
+    @property
+    def positions(self) -> Int64[Tensor, " tokens"]:
+        """Each token's global position, or -1 for padding."""
+        return self._locate()[1]
+
+    def _locate(self) -> tuple[Tensor, Tensor]:
+        def locate() -> tuple[Tensor, Tensor]:
+            found, lengths = ranges(self), self._lengths
+            token = torch.arange(lengths.tokens, device=self.block_table.device)
+            if not lengths.count:
+                return torch.full_like(token, -1), torch.full_like(token, -1)
+            stops = found.query_start[1:].clamp(0, lengths.tokens).long()
+            request = torch.searchsorted(stops, token, right=True)
+            padding, request = request == lengths.count, request.clamp(max=lengths.count - 1)
+            position = found.seq_lens.clamp(0, checks.MAX_LENGTH)[request] - stops[request] + token
+            request = (request + lengths.first).masked_fill(padding, -1)
+            return request, position.clamp(min=-1).masked_fill(padding, -1)
+
+        on_host = isinstance(self._lengths, HostLengths)
+        return memoised(self, "locate", locate) if on_host else locate()
+
+    def __repr__(self) -> str:
+        lengths = self._lengths
+        if isinstance(lengths, HostLengths):
+            sizes = f"query_lens={_brief(lengths.query_lens)}, seq_lens={_brief(lengths.seq_lens)}"
+        else:
+            sizes = f"tokens={lengths.tokens}, max_query_len={lengths.max_query_len}"
+        shard = "" if self.shard == UNSHARDED else f", shard={self.shard}"
+        return f"Batch({sizes}, block_table={describe(self.block_table)}{shard})"
+
+
+def _brief(numbers: Sequence[int]) -> str:
+    return f"[{', '.join(map(str, numbers[:8]))}{', ...' * (len(numbers) > 8)}]"
+
+
+def host_batch(
+    query_lens: Sequence[int],
+    seq_lens: Sequence[int],
+    block_table: Int[Tensor, "requests table_width"] | Sequence[Sequence[int]],
+    *,
+    shard: Shard = UNSHARDED,
+) -> Batch:
+    """A batch whose lengths the host knows, as `chunked` and `route` need.
+
+    `seq_lens` are global and include the new tokens; 0 is legal. The batch memoises plans and
+    uploads, so `block_table` must not change while it is in use. A table on the CPU is checked
+    against the cache, and copied to the cache's device once.
+    """
+    new, whole = checks.lengths("query_lens", query_lens), checks.lengths("seq_lens", seq_lens)
+    if len(new) != len(whole):
+        raise ValueError(
+            f"query_lens has {len(new)} entries and seq_lens has {len(whole)}; "
+            "give one of each per request"
+        )
+    for i, (query_len, seq_len) in enumerate(zip(new, whole, strict=True)):
+        if query_len > seq_len:
+            raise ValueError(
+                f"query_lens[{i}] = {query_len} exceeds seq_lens[{i}] = {seq_len}; "
+                "seq_lens must include the new tokens"
+            )
+    if sum(new) > checks.MAX_LENGTH:
+        raise ValueError(f"query_lens add up to {sum(new)}; a batch holds at most 2**30 tokens")
+    if isinstance(block_table, list | tuple):
+        block_table = _table_from_lists(block_table)
+    table = _checked_table(block_table, len(new), (torch.int32, torch.int64))
+    if table.dtype == torch.int64:
+        table = table.clamp(-1, 2**31 - 1).int()
+    zeros = (0,) * len(new)
+    lengths = HostLengths(new, whole, key_from=zeros, key_to=whole, origins=zeros, total=len(new))
+    return Batch(table, checks.instance("shard", shard, Shard), 0, lengths)
+
+
+def device_batch(
+    query_start: Int32[Tensor, " requests+1"],
+    seq_lens: Int32[Tensor, " requests"],
+    block_table: Int32[Tensor, "requests table_width"],
+    *,
+    tokens: int,
+    max_query_len: int,
+    shard: Shard = UNSHARDED,
+) -> Batch:
+    """A batch whose lengths are never read on the host, so a CUDA graph can replay it after
+    they change. Out-of-range lengths and page numbers are clamped.
+
+    `query_start` rises from 0, by at most `max_query_len` a request. Tokens past its last entry,
+    or before their request's position 0, are padding: slot -1 and state `(0, -inf)`.
+    """
+    checks.tensor("query_start", query_start, ("requests + 1",), (torch.int32,))
+    checks.tensor("seq_lens", seq_lens, ("requests",), (torch.int32,))
+    if len(query_start) != len(seq_lens) + 1:
+        raise ValueError(
+            f"query_start has {len(query_start)} entries; for the {len(seq_lens)} requests of "
+            f"seq_lens it needs {len(seq_lens) + 1}"
+        )
+    table = _checked_table(block_table, len(seq_lens), (torch.int32,))
+    checks.same_device("query_start", query_start, "block_table", table)
+    checks.same_device("seq_lens", seq_lens, "block_table", table)
+    tokens = checks.integer("tokens", tokens)
+    if tokens > checks.MAX_LENGTH:
+        raise ValueError(f"tokens is {tokens}; a batch holds at most 2**30")
+    longest = checks.integer("max_query_len", max_query_len, min(tokens, len(seq_lens), 1))
+    lengths = DeviceLengths(query_start, seq_lens, tokens, min(longest, tokens))
+    return Batch(table, checks.instance("shard", shard, Shard), 0, lengths)
+
+
+def _table_from_lists(rows: Sequence[Sequence[int]]) -> Tensor:
+    """Short rows are filled with -1, which is refused if a sequence reaches it."""
+    if not all(isinstance(row, Sequence) for row in rows):
+        raise TypeError("block_table must be a tensor, or one list of page numbers per request")
+    width = max(map(len, rows), default=0)
+    if not width:
+        return torch.empty(len(rows), 0, dtype=torch.int32)
+    return torch.tensor([[*row, *[-1] * (width - len(row))] for row in rows])
+
+
+def _checked_table(value: object, requests: int, dtypes: Sequence[torch.dtype]) -> Tensor:
+    table = checks.tensor("block_table", value, ("requests", "table_width"), dtypes)
+    if len(table) != requests:
+        raise ValueError(f"block_table has {len(table)} rows; give one per request, {requests}")
+    return table
+
+
+def ranges(batch: Batch) -> Ranges:
+    return batch._lengths.ranges(batch.shard, batch.block_table.device)
+
+
+def first_table_row(batch: Batch) -> int:
+    """The row of `block_table` that belongs to the first entry of `ranges`."""
+    return batch._lengths.first - batch._lengths.table_first
+
+
+def for_all_requests(batch: Batch, starts: Tensor) -> Tensor:
+    """Widens offsets over a narrowed batch's window to the caller's numbering."""
+    lengths = batch._lengths
+    if lengths.count == lengths.total:
+        return starts
+    index = torch.arange(lengths.total + 1, device=starts.device) - lengths.first
+    return starts[index.clamp(0, lengths.count)]
+
+
+def narrow(batch: Batch, entries: Sequence[tuple[int, int, int, int]]) -> Batch:
+    """The batch of `(index, query_len, key_from, key_to)` entries, in order of index.
+
+    An index counts from the start of this batch's own window.
+    """
+    lengths = batch._lengths
+    assert isinstance(lengths, HostLengths)
+    first, stop = (entries[0][0], entries[-1][0] + 1) if entries else (0, 0)
+    origins = lengths.origins[first:stop]
+    query_lens, key_from, key_to = [0] * len(origins), list(origins), list(origins)
+    for index, *entry in entries:
+        query_lens[index - first], key_from[index - first], key_to[index - first] = entry
+    window = replace(
+        lengths,
+        query_lens=tuple(query_lens),
+        seq_lens=lengths.seq_lens[first:stop],
+        key_from=tuple(key_from),
+        key_to=tuple(key_to),
+        origins=origins,
+        first=lengths.first + first,
+    )
+    return replace(batch, _lengths=window)

@@ -1,0 +1,100 @@
+"""The paged latent cache."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from funcmla.core import checks
+from funcmla.core.pytree import describe, node
+
+
+@node("pages", "scale")
+@dataclass(frozen=True, eq=False, repr=False)
+class Cache:
+    """One layer's cache rows, each a latent followed by a rope key.
+
+    Wraps `pages` without a copy, whatever its page size and strides. With float8 pages,
+    value = stored × `scale`, which defaults to 1.
+    """
+
+    pages: Float[Tensor, "pages page_size latent+rope"]
+    _: KW_ONLY
+    latent_dim: int
+    rope_dim: int
+    scale: float | Float[Tensor, "..."] | None = None
+
+    def __post_init__(self) -> None:
+        dtypes = checks.COMPUTE_DTYPES + checks.FLOAT8_DTYPES
+        checks.tensor("pages", self.pages, ("pages", "page_size", "latent + rope"), dtypes)
+        object.__setattr__(self, "latent_dim", checks.integer("latent_dim", self.latent_dim, 1))
+        object.__setattr__(self, "rope_dim", checks.integer("rope_dim", self.rope_dim))
+        checks.integer("the page size, pages.shape[1],", self.page_size, 1)
+        if self.pages.shape[2] != self.latent_dim + self.rope_dim:
+            raise ValueError(
+                f"pages has rows {self.pages.shape[2]} wide, but latent_dim + rope_dim = "
+                f"{self.latent_dim} + {self.rope_dim} = {self.latent_dim + self.rope_dim}"
+            )
+        if self.scale is not None:
+            self._check_scale()
+
+    def _check_scale(self) -> None:
+        if not self.quantized:
+            raise ValueError(
+                f"scale applies to float8 pages, but pages has dtype {self.pages.dtype}; "
+                "leave scale out"
+            )
+        if not isinstance(self.scale, Tensor):
+            object.__setattr__(self, "scale", checks.positive("scale", self.scale))
+            return
+        if self.scale.numel() != 1:
+            raise ValueError(f"scale must have one element, got shape {list(self.scale.shape)}")
+        if self.scale.dtype not in checks.COMPUTE_DTYPES:
+            raise TypeError(f"scale has dtype {self.scale.dtype}; use torch.float32")
+        checks.same_device("scale", self.scale, "pages", self.pages)
+
+    @property
+    def page_size(self) -> int:
+        return self.pages.shape[1]
+
+    @property
+    def quantized(self) -> bool:
+        return self.pages.dtype in checks.FLOAT8_DTYPES
+
+    def __repr__(self) -> str:
+        scale = "" if self.scale is None else f", scale={describe(self.scale)}"
+        widths = f"latent_dim={self.latent_dim}, rope_dim={self.rope_dim}"
+        return f"Cache({describe(self.pages)}, {widths}{scale})"
+
+
+def check_operand(name: str, value: Tensor, cache: Cache) -> None:
+    """Queries and new rows live with the cache, in its dtype unless that is float8."""
+    check = checks.same_device if cache.quantized else checks.alike
+    check(name, value, "cache.pages", cache.pages)
+
+
+def stored(cache: Cache) -> Tensor:
+    """The pages in a dtype that PyTorch can index and send: float8 as bytes."""
+    return cache.pages.view(torch.uint8) if cache.quantized else cache.pages
+
+
+def encode(cache: Cache, rows: Tensor) -> Tensor:
+    """Rows as `stored` holds them. Float8 saturates; a bare cast would overflow to NaN."""
+    if not cache.quantized:
+        return rows
+    largest = torch.finfo(cache.pages.dtype).max
+    scaled = (rows.float() / _scale(cache)).clamp(-largest, largest)
+    return scaled.to(cache.pages.dtype).view(torch.uint8)
+
+
+def decode(cache: Cache, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values of rows taken from `stored`."""
+    if cache.quantized:
+        exact = torch.promote_types(dtype, torch.float32)
+        rows = rows.view(cache.pages.dtype).to(exact) * _scale(cache)
+    return rows.to(dtype)
+
+
+def _scale(cache: Cache) -> float | Tensor:
+    return cache.scale.reshape(()) if isinstance(cache.scale, Tensor) else cache.scale or 1.0

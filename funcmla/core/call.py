@@ -1,0 +1,78 @@
+"""The arguments of an attention function, checked once at the public edge."""
+
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from funcmla.core import checks
+from funcmla.core.batch import Batch
+from funcmla.core.cache import Cache, check_operand
+from funcmla.core.paging import bound_to
+from funcmla.core.scoring import Query
+from funcmla.core.weights import Weights
+
+Queries = (
+    Float[Tensor, "tokens heads nope+rope"]
+    | tuple[Float[Tensor, "tokens heads nope"], Float[Tensor, "tokens heads rope"]]
+)
+
+
+class Call(NamedTuple):
+    q: Query
+    cache: Cache
+    batch: Batch
+    weights: Weights | None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.q.content.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.content.device
+
+    @property
+    def out_shape(self) -> tuple[int, int, int]:
+        tokens, heads, _ = self.q.content.shape
+        value = self.cache.latent_dim if self.weights is None else self.weights.uv.shape[1]
+        return tokens, heads, value
+
+    def tensors(self) -> tuple[Tensor, *tuple[object, ...]]:
+        """Everything through which a gradient could flow, the queries first."""
+        weights = () if self.weights is None else (self.weights.uk, self.weights.uv)
+        return self.q.content, self.q.rope, self.cache.pages, self.cache.scale, *weights
+
+    def narrowed(self, batch: Batch, tokens: slice | Tensor) -> "Call":
+        return Call(self.q.rows(tokens), self.cache, batch, self.weights)
+
+
+def checked_call(q: Queries, cache: Cache, batch: Batch, weights: Weights | None) -> Call:
+    batch = bound_to(cache, batch)
+    if weights is None:
+        content = ("latent", cache.latent_dim)
+    else:
+        content = ("nope", checks.instance("weights", weights, Weights).uk.shape[1])
+    query = Query(*checks.split_at_rope("q", q, ("tokens", "heads"), content, cache.rope_dim))
+    check_operand("q", query.content, cache)
+    tokens, heads, _ = query.content.shape
+    check_tokens("q", tokens, batch)
+    if not heads:
+        raise ValueError("q has no heads; it must be [tokens, heads >= 1, width]")
+    if weights is not None:
+        checks.alike("weights", weights.uk, "q", query.content)
+        if weights.uk.shape[::2] != (heads, cache.latent_dim):
+            raise ValueError(
+                f"weights has {weights.uk.shape[0]} heads and latent width {weights.uk.shape[2]}; "
+                f"q and cache need {heads} heads and latent width {cache.latent_dim}"
+            )
+    return Call(query, cache, batch, weights)
+
+
+def check_tokens(name: str, tokens: int, batch: Batch) -> None:
+    if tokens != batch._lengths.tokens:
+        raise ValueError(
+            f"{name} has {tokens} tokens but batch has {batch._lengths.tokens}; "
+            "give one row per token of the batch"
+        )

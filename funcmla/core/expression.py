@@ -1,0 +1,81 @@
+"""The one function type that transforms take and return."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from funcmla.core.batch import Batch
+from funcmla.core.cache import Cache
+from funcmla.core.call import Call, Queries, checked_call
+from funcmla.core.primitives import TORCH, Primitives, name_of
+from funcmla.core.state import State
+from funcmla.core.weights import Weights
+
+AttentionFunction = Callable[..., State]
+
+
+class Expression(ABC):
+    """An attention function that can run under any interpreter of the primitives."""
+
+    def __call__(
+        self, q: Queries, cache: Cache, batch: Batch, weights: Weights | None = None
+    ) -> State:
+        """Attention of the batch's queries over the cache. No argument is changed.
+
+        With `weights=None` the up-projections are the identity: `q` is latent + rope wide and
+        `out` is latent wide.
+        """
+        return self.evaluate(TORCH, checked_call(q, cache, batch, weights))
+
+    def evaluate(self, ops: Primitives, call: Call) -> State:
+        self.check(ops, call)
+        return self.run(ops, call, None, call.dtype)
+
+    @abstractmethod
+    def check(self, ops: Primitives, call: Call) -> None:
+        """Raises every error that `run` would, before anything is launched.
+
+        `call.q` may be that of an enclosing call: only its dtype, device and heads are right.
+        """
+
+    @abstractmethod
+    def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
+        """This call's state merged with `carry`, with `out` in `dtype`."""
+
+
+@dataclass(frozen=True, repr=False)
+class UserFunction(Expression):
+    """Any callable `f(q, cache, batch, weights) -> State`."""
+
+    function: AttentionFunction
+
+    def check(self, ops: Primitives, call: Call) -> None:
+        pass
+
+    def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
+        return ops.finish(ops.call_user(self.function, call), carry, dtype)
+
+    def __repr__(self) -> str:
+        return name_of(self.function)
+
+
+def as_expression(name: str, f: AttentionFunction) -> Expression:
+    if isinstance(f, Expression):
+        return f
+    if not callable(f):
+        raise TypeError(
+            f"{name} must be an attention function, such as attention(scale), "
+            f"got {type(f).__name__}"
+        )
+    return UserFunction(f)
+
+
+def spell(name: str, *arguments: object, **options: object) -> str:
+    """A call as it would be typed. Options that are None are left out."""
+    words = [repr(argument) for argument in arguments]
+    for key, value in options.items():
+        if value is not None:
+            words.append(f"{key}={name_of(value) if callable(value) else repr(value)}")
+    return f"{name}({', '.join(words)})"

@@ -1,0 +1,146 @@
+"""From positions to cache slots and back: `slots`, and appending and gathering in PyTorch."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int32, Int64
+from torch import Tensor
+
+from funcmla.core import checks
+from funcmla.core.batch import Batch, first_table_row, ranges
+from funcmla.core.cache import Cache, decode, encode, stored
+from funcmla.core.lengths import HostLengths, memoised, upload
+from funcmla.core.pytree import describe
+
+
+class Gathered(NamedTuple):
+    """Keys packed by request: request i's are `key_start[i]` to `key_start[i + 1]`.
+
+    From a `device_batch`, rows past `key_start[-1]` are zeros at position -1.
+    """
+
+    rows: Float[Tensor, "keys latent+rope"]
+    positions: Int64[Tensor, " keys"]
+    key_start: Int32[Tensor, " requests+1"]
+
+    def __repr__(self) -> str:
+        return f"Gathered({', '.join(f'{k}={describe(v)}' for k, v in self._asdict().items())})"
+
+
+def slots(batch: Batch, page_size: int) -> Int64[Tensor, " tokens"]:
+    """Each token's page × page_size + row, or -1 for padding and other ranks' tokens."""
+    checks.instance("batch", batch, Batch)
+    page_size = checks.integer("page_size", page_size, 1)
+    _check_table(batch, page_size, pages=2**31)
+    table, position = batch.block_table, batch.positions
+    if not table.numel():
+        return torch.full_like(position, -1)
+    local = batch.shard.local_len(position.clamp(min=0))
+    column, row = local // page_size, (batch.requests - batch._lengths.table_first).clamp(min=0)
+    page = table[row, column.clamp(max=table.shape[1] - 1)].long()
+    here = (batch.shard.position(local) == position) & (column < table.shape[1]) & (page >= 0)
+    return torch.where(here, page * page_size + local % page_size, -1)
+
+
+def bound_to(cache: Cache, batch: Batch) -> Batch:
+    """The batch on the cache's device, once the host has checked all that it can see."""
+    checks.instance("cache", cache, Cache)
+    checks.instance("batch", batch, Batch)
+    table, pages = batch.block_table, cache.pages
+    if isinstance(batch._lengths, HostLengths):
+        size = pages.shape[1], pages.shape[0]
+        memoised(batch, ("fits", size), lambda: _check_table(batch, *size))
+        if table.device.type == "cpu" != pages.device.type:
+            return memoised(
+                batch, pages.device, lambda: replace(batch, block_table=upload(table, pages.device))
+            )
+    checks.same_device("block_table", table, "cache.pages", pages)
+    return batch
+
+
+def _check_table(batch: Batch, page_size: int, pages: int) -> None:
+    lengths, width = batch._lengths, batch.block_table.shape[1]
+    if not isinstance(lengths, HostLengths):
+        return
+    ends = zip(lengths.key_to, lengths.origins, strict=True)
+    needed = [-((origin - batch.shard.local_len(stop)) // page_size) for stop, origin in ends]
+    if (most := max(needed, default=0)) > width:
+        i = needed.index(most)
+        raise ValueError(
+            f"seq_lens[{lengths.first + i}] = {lengths.seq_lens[i]} needs {most} pages of "
+            f"{page_size}, but block_table has {width} columns; widen the table"
+        )
+    if batch.block_table.device.type != "cpu":
+        return
+    table = batch.block_table[first_table_row(batch) :][: lengths.count, :most]
+    used = torch.arange(most) < torch.tensor(needed, dtype=torch.int64)[:, None]
+    if len(stray := (used & ((table < 0) | (table >= pages))).nonzero()):
+        row, column = stray[0].tolist()
+        raise ValueError(
+            f"block_table[{first_table_row(batch) + row}, {column}] = {int(table[row, column])} "
+            f"is not a page of the cache; use page numbers from 0 to {pages - 1}"
+        )
+
+
+def capacity(cache: Cache, batch: Batch) -> int:
+    """The most local keys that one request's table row can reach."""
+    reach = batch.block_table.shape[1] * cache.page_size if len(cache.pages) else 0
+    return min(reach, checks.MAX_LENGTH)
+
+
+def key_count(cache: Cache, batch: Batch) -> int:
+    """How many rows a gather returns: all that there could be, if the host cannot know."""
+    if isinstance(batch._lengths, HostLengths):
+        return batch._lengths.key_starts(batch.shard)[-1]
+    return batch._lengths.count * capacity(cache, batch)
+
+
+def check_gather(cache: Cache, batch: Batch) -> None:
+    if (count := key_count(cache, batch)) > checks.MAX_LENGTH:
+        raise ValueError(
+            f"this batch would gather {count} keys at once, and the limit is 2**30; "
+            "use chunked, or a narrower block_table"
+        )
+
+
+def key_start(cache: Cache, batch: Batch) -> Tensor:
+    """Where each request of the batch's window begins among the gathered rows."""
+    found = ranges(batch)
+    if found.key_start is not None:
+        return found.key_start
+    held = batch.shard.local_len(found.key_to.clamp(0, checks.MAX_LENGTH))
+    ends = held.clamp(max=capacity(cache, batch)).cumsum(0, dtype=torch.int32)
+    return torch.nn.functional.pad(ends, (1, 0))
+
+
+def read_rows(cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered:
+    """The keys in range, as `dtype` or else as stored. `key_start` covers the batch's window."""
+    found, table, starts = ranges(batch), batch.block_table, key_start(cache, batch)
+    key = torch.arange(key_count(cache, batch), device=table.device)
+    request = torch.searchsorted(starts[1:].long(), key, right=True)
+    padding, request = request == len(starts) - 1, request.clamp(max=len(starts) - 2)
+    local = in_table = key - starts[request]
+    if found.key_from is not None and found.origin is not None:
+        local = local + batch.shard.local_len(found.key_from)[request]
+        in_table = local - found.origin[request]
+    column = (in_table // cache.page_size).clamp(max=table.shape[1] - 1)
+    page = table[request + first_table_row(batch), column].clamp(0, len(cache.pages) - 1)
+    rows = stored(cache)[page, in_table % cache.page_size]
+    if found.key_start is None:
+        rows = rows.masked_fill(padding[:, None], 0)
+    positions = batch.shard.position(local).masked_fill(padding, -1)
+    return Gathered(rows if dtype is None else decode(cache, rows, dtype), positions, starts)
+
+
+def write_rows(cache: Cache, batch: Batch, rows: Tensor) -> None:
+    """Stores `rows` in place. Shapes never depend on values, so the host does not wait."""
+    pages, slot = stored(cache), slots(batch, cache.page_size)
+    kept = (slot >= 0) & (slot < len(pages) * cache.page_size)
+    # A token without a slot repeats the first real write, or if there is none, rewrites slot 0.
+    token = torch.arange(len(slot), device=slot.device)
+    source = torch.where(kept, token, kept.int().argmax())
+    slot = torch.where(kept[source], slot[source], 0)
+    values = torch.where(kept[source, None], encode(cache, rows)[source], pages[0, 0])
+    values = torch.where((source == token)[:, None], values, values.detach())
+    pages[slot // cache.page_size, slot % cache.page_size] = values

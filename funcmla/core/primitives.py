@@ -1,0 +1,98 @@
+"""The handful of steps that every transform is written over, in plain PyTorch.
+
+The compiler's interpreters override them: with kernels, or with a recorder.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from einops import einsum
+from torch import Tensor
+
+from funcmla.core.batch import Batch
+from funcmla.core.cache import Cache
+from funcmla.core.call import Call
+from funcmla.core.paging import Gathered, read_rows, write_rows
+from funcmla.core.ragged import attend_batch, attend_varlen
+from funcmla.core.scoring import Keys, Query, Scoring
+from funcmla.core.state import State, checked_state, merge_states, wide
+from funcmla.core.weights import Weights
+
+
+class Primitives:
+    """A `carry` is the wide state of other keys, to be merged in. The caller gives it up, so an
+    interpreter may overwrite and return it. `dtype` is that of the resulting `out`."""
+
+    backend = "auto"
+
+    def check(self, scoring: Scoring, call: Call) -> None:
+        """Raises if this interpreter cannot attend."""
+
+    def append(self, cache: Cache, batch: Batch, latent: Tensor, rope: Tensor) -> None:
+        write_rows(cache, batch, torch.cat([latent, rope], -1))
+
+    def gather(self, cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered:
+        return read_rows(cache, batch, dtype)
+
+    def expand(self, latent: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
+        """Every head's key content and value, from the latents."""
+        latent, uk, uv = (x.to(wide(latent.dtype)) for x in (latent, weights.uk, weights.uv))
+        content = einsum(latent, uk, "key latent, head nope latent -> key head nope")
+        return content, einsum(latent, uv, "key latent, head value latent -> key head value")
+
+    def project(self, x: Tensor, matrices: Tensor, dtype: torch.dtype) -> Tensor:
+        """Each head of `x` times its own matrix."""
+        x, matrices = x.to(wide(dtype)), matrices.to(wide(dtype))
+        return einsum(x, matrices, "token head a, head a b -> token head b").to(dtype)
+
+    def attend(
+        self,
+        scoring: Scoring,
+        call: Call,
+        keys: Keys,
+        found: Gathered,
+        carry: State | None,
+        dtype: torch.dtype,
+    ) -> State:
+        """Attention over `keys`, which were made from the gathered rows `found`."""
+        return self.finish(attend_batch(scoring, call.q, keys, found, call.batch), carry, dtype)
+
+    def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
+        """Attention with the cache rows as every head's keys, and their latents as values."""
+        found = read_rows(call.cache, call.batch, wide(call.dtype))
+        latent, rope = found.rows[:, None].split([call.cache.latent_dim, call.cache.rope_dim], -1)
+        state = attend_batch(scoring, call.q, Keys(latent, rope, latent), found, call.batch)
+        return State(state.out.to(dtype), state.lse)
+
+    def attend_varlen(
+        self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
+    ) -> State:
+        state = attend_varlen(scoring, q, keys, query_start, key_start)
+        return State(state.out.to(q.content.dtype), state.lse)
+
+    def merge(self, states: tuple[State, ...], dtype: torch.dtype) -> State:
+        return merge_states(states, dtype)
+
+    def call_user(self, function: Callable[..., Any], call: Call) -> State:
+        result = function(torch.cat(call.q, -1), call.cache, call.batch, call.weights)
+        state = checked_state(f"the result of {name_of(function)}", result)
+        if state.out.shape != call.out_shape or state.out.device != call.device:
+            raise ValueError(
+                f"{name_of(function)} returned out of shape {list(state.out.shape)} on "
+                f"{state.out.device}; this call needs {list(call.out_shape)} on {call.device}"
+            )
+        return State(state.out, state.lse.to(wide(call.dtype)))
+
+    def finish(self, state: State, carry: State | None, dtype: torch.dtype) -> State:
+        """For a step that cannot take a carry in: merges it afterwards."""
+        if carry is not None:
+            return self.merge((carry, state), dtype)
+        return state if state.out.dtype == dtype else State(state.out.to(dtype), state.lse)
+
+
+def name_of(function: object) -> str:
+    return getattr(function, "__name__", None) or repr(function)
+
+
+TORCH = Primitives()

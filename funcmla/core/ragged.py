@@ -1,0 +1,80 @@
+"""Attention of a whole batch over packed keys, a request at a time, in PyTorch."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from funcmla.core.batch import Batch, ranges
+from funcmla.core.lengths import DeviceLengths
+from funcmla.core.paging import Gathered
+from funcmla.core.scoring import Keys, Places, Query, Scoring, attend_request, concatenate
+from funcmla.core.state import State, empty_state, wide
+
+
+def attend_batch(scoring: Scoring, q: Query, keys: Keys, found: Gathered, batch: Batch) -> State:
+    """`keys` were made from `found.rows`. The state is float32 or wider."""
+    lengths = batch._lengths
+    if not (lengths.tokens and lengths.count):
+        return _empty(q, keys, lengths.tokens)
+    if isinstance(lengths, DeviceLengths):
+        return _attend_padded(scoring, q, keys, found, batch, lengths)
+    q_pos, states = batch.positions, []
+    spans = zip(_slices(lengths.starts), _slices(lengths.key_starts(batch.shard)), strict=True)
+    for request, (tokens, held) in enumerate(spans, lengths.first):
+        if tokens.start < tokens.stop:
+            places = Places(request, batch.first_head, q_pos[tokens], found.positions[held])
+            own = Keys(*(part[held] for part in keys))
+            states.append(attend_request(scoring, q.rows(tokens), own, places))
+    return concatenate(states)
+
+
+def _attend_padded(
+    scoring: Scoring, q: Query, keys: Keys, found: Gathered, batch: Batch, lengths: DeviceLengths
+) -> State:
+    """Every request is taken at the largest size that it could have, since the host cannot see."""
+    query_start, q_pos = ranges(batch).query_start.clamp(0, lengths.tokens), batch.positions
+    each_query = torch.arange(lengths.max_query_len, device=q_pos.device)
+    each_key = torch.arange(len(found.rows) // lengths.count, device=q_pos.device)
+    states = []
+    for request in range(lengths.count):
+        tokens = (query_start[request] + each_query).clamp(max=lengths.tokens - 1)
+        held = found.key_start[request] + each_key
+        foreign = held >= found.key_start[request + 1]
+        own = Keys(*(part[held].masked_fill(foreign[:, None, None], 0) for part in keys))
+        k_pos = found.positions[held].masked_fill(foreign, -1)
+        places = Places(request, batch.first_head, q_pos[tokens], k_pos)
+        states.append(attend_request(scoring, q.rows(tokens), own, places))
+    padded = concatenate([*states, _empty(q, keys, 1)])
+    requests = batch.requests
+    offset = torch.arange(lengths.tokens, device=q_pos.device) - query_start[requests]
+    real = (q_pos >= 0) & (offset >= 0) & (offset < lengths.max_query_len)
+    row = torch.where(real, requests * lengths.max_query_len + offset, -1)
+    return State(padded.out[row], padded.lse[row])
+
+
+def attend_varlen(
+    scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
+) -> State:
+    """Keys that were never in a cache. The offsets are read on the host."""
+    tokens, device = len(q.content), q.content.device
+    states, done = [], 0
+    for stop, held in zip(query_start[1:].tolist(), _slices(key_start.tolist()), strict=True):
+        mine, own = q.rows(slice(done, max(stop, done))), Keys(*(part[held] for part in keys))
+        new, total = len(mine.content), len(own.value)
+        first = total - new if scoring.causal else 0
+        q_pos = torch.arange(first, first + new, device=device)
+        places = Places(len(states), 0, q_pos, torch.arange(total, device=device))
+        states.append(attend_request(scoring, mine, own, places))
+        done += new
+    return concatenate([*states, _empty(q, keys, tokens - done)])
+
+
+def _slices(starts: Sequence[int]) -> list[slice]:
+    return [slice(max(start, 0), max(stop, 0)) for start, stop in pairwise(starts)]
+
+
+def _empty(q: Query, keys: Keys, tokens: int) -> State:
+    shape = (tokens, q.content.shape[1], keys.value.shape[2])
+    return empty_state(shape, wide(q.content.dtype), q.content.device)

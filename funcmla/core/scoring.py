@@ -1,0 +1,108 @@
+"""Softmax attention of some queries over some keys: the equation that everything else equals."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from einops import einsum, rearrange
+from torch import Tensor
+
+from funcmla.core.state import State, softmax, wide
+
+MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+# Queries are taken a block at a time, so that a long prompt's scores are never all in memory.
+MAX_SCORES = 2**24
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a query and a key give a score, and whether the query sees the key."""
+
+    scale: float
+    causal: bool = True
+    mask_mod: MaskMod | None = None
+    score_mod: ScoreMod | None = None
+
+
+class Query(NamedTuple):
+    """`[tokens, heads, width]` each. `content` is the nope part, or once absorbed, the latent."""
+
+    content: Tensor
+    rope: Tensor
+
+    def rows(self, tokens: slice | Tensor) -> "Query":
+        return Query(self.content[tokens], self.rope[tokens])
+
+
+class Keys(NamedTuple):
+    """`[keys, groups, width]` each. Consecutive heads share a group; one group serves them all."""
+
+    content: Tensor
+    rope: Tensor
+    value: Tensor
+
+
+class Places(NamedTuple):
+    """Where one request's queries and keys sit. A negative position marks padding."""
+
+    request: int
+    first_head: int
+    q_pos: Tensor
+    k_pos: Tensor
+
+
+def attend_request(scoring: Scoring, q: Query, keys: Keys, places: Places) -> State:
+    """One request's state, in float32 or wider."""
+    dtype = wide(q.content.dtype)
+    keys = Keys(*(part.to(dtype) for part in keys))
+    tokens, heads, _ = q.content.shape
+    step = max(1, MAX_SCORES // max(1, heads * len(places.k_pos)))
+    blocks = []
+    for start in range(0, max(tokens, 1), step):
+        block = slice(start, start + step)
+        content, rope = (part.to(dtype) for part in q.rows(block))
+        scores = (_dot(content, keys.content) + _dot(rope, keys.rope)) * scoring.scale
+        here = places._replace(q_pos=places.q_pos[block])
+        weights, lse = softmax(_masked(scoring, scores, here))
+        blocks.append(State(_average(weights, keys.value), lse))
+    return concatenate(blocks)
+
+
+def concatenate(states: list[State]) -> State:
+    if len(states) == 1:
+        return states[0]
+    return State(torch.cat([s.out for s in states]), torch.cat([s.lse for s in states]))
+
+
+def _dot(q: Tensor, k: Tensor) -> Tensor:
+    grouped = q.unflatten(1, (k.shape[1], q.shape[1] // k.shape[1]))
+    scores = einsum(grouped, k, "query group head width, key group width -> query group head key")
+    return scores.flatten(1, 2)
+
+
+def _average(weights: Tensor, v: Tensor) -> Tensor:
+    grouped = weights.unflatten(1, (v.shape[1], weights.shape[1] // v.shape[1]))
+    out = einsum(grouped, v, "query group head key, key group value -> query group head value")
+    return out.flatten(1, 2)
+
+
+def _masked(scoring: Scoring, scores: Tensor, places: Places) -> Tensor:
+    q_pos, k_pos = rearrange(places.q_pos, "query -> query 1 1"), places.k_pos[None, None]
+    visible = (q_pos >= 0) & (k_pos >= 0)
+    if scoring.causal:
+        visible = visible & (k_pos <= q_pos)
+    if scoring.mask_mod or scoring.score_mod:
+        request = torch.full((1, 1, 1), places.request, device=scores.device)
+        head = places.first_head + torch.arange(scores.shape[1], device=scores.device)
+        # Padding must not index a captured tensor out of range.
+        indices = request, head[None, :, None], q_pos.clamp(min=0), k_pos.clamp(min=0)
+        if scoring.score_mod:
+            changed = torch.as_tensor(scoring.score_mod(scores, *indices), device=scores.device)
+            scores = changed.to(scores.dtype).expand(scores.shape)
+        if scoring.mask_mod:
+            visible = visible & scoring.mask_mod(*indices)
+    return scores.masked_fill(~visible, -math.inf)

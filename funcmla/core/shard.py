@@ -1,0 +1,50 @@
+"""Which positions of a sequence a rank stores."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import Tensor
+
+from funcmla.core import checks
+from funcmla.core.pytree import node
+
+Count = TypeVar("Count", int, Tensor)
+
+
+@node()
+@dataclass(frozen=True)
+class Shard:
+    """Positions are dealt to `world` ranks in runs of `interleave`; this is `rank`'s hand.
+
+    A rank packs its positions in order. The methods take integers or integer tensors.
+
+    >>> Shard(rank=1, world=2, interleave=2).local_len(7)  # positions 2, 3 and 6
+    3
+    """
+
+    rank: int = 0
+    world: int = 1
+    interleave: int = 1
+
+    def __post_init__(self) -> None:
+        for name, minimum in (("rank", 0), ("world", 1), ("interleave", 1)):
+            object.__setattr__(self, name, checks.integer(name, getattr(self, name), minimum))
+        if self.rank >= self.world:
+            raise ValueError(f"rank must be below world={self.world}, got {self.rank}")
+        if self.world * self.interleave > checks.MAX_LENGTH:
+            raise ValueError(f"world * interleave must be at most 2**30, got {self}")
+
+    def local_len(self, n: Count) -> Count:
+        """How many of the first `n` positions this rank stores."""
+        if self.world == 1:
+            return n
+        cycle = self.world * self.interleave
+        rest = n % cycle - self.rank * self.interleave
+        if isinstance(rest, Tensor):
+            return n // cycle * self.interleave + rest.clamp(0, self.interleave)
+        return n // cycle * self.interleave + min(max(rest, 0), self.interleave)
+
+    def position(self, local: Count) -> Count:
+        """The global position of this rank's `local`-th key."""
+        run = local // self.interleave * self.world + self.rank
+        return run * self.interleave + local % self.interleave

@@ -1,0 +1,19 @@
+"""Whether PyTorch is following a computation, so that it must stay in PyTorch's own operations."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def is_followed(*values: object) -> bool:
+    """True under autograd, forward-mode differentiation, or a `torch.func` transform."""
+    if torch._C._are_functorch_transforms_active():
+        return True
+    backward, forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
+    for value in values if backward or forward else ():
+        if isinstance(value, Tensor):
+            if backward and value.requires_grad:
+                return True
+            if forward and forward_ad.unpack_dual(value).tangent is not None:
+                return True
+    return False

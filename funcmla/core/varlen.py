@@ -1,0 +1,48 @@
+"""The checks on `varlen_attention`'s arguments."""
+
+import torch
+from torch import Tensor
+
+from funcmla.core import checks
+from funcmla.core.scoring import Keys, Query
+
+
+def checked_varlen(
+    q: Tensor, k: Tensor, v: Tensor, query_start: Tensor, key_start: Tensor, max_query_len: int
+) -> tuple[Query, Keys]:
+    checks.tensor("q", q, ("tokens", "heads", "width"))
+    checks.alike("k", checks.tensor("k", k, ("keys", "groups", "width")), "q", q)
+    checks.alike("v", checks.tensor("v", v, ("keys", "groups", "value")), "q", q)
+    shapes = f"q, k and v have shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+    if k.shape[2] != q.shape[2] or v.shape[:2] != k.shape[:2]:
+        raise ValueError(
+            f"{shapes}; q and k must be equally wide, and k and v differ only in width"
+        )
+    if 0 in (*q.shape[1:], *v.shape[1:]) or q.shape[1] % k.shape[1]:
+        raise ValueError(f"{shapes}; no width may be 0, and k's head count must divide q's")
+    if max(len(q), len(k)) > checks.MAX_LENGTH:
+        raise ValueError(f"{shapes}; a batch holds at most 2**30 tokens")
+    for name, starts in (("query_start", query_start), ("key_start", key_start)):
+        checks.tensor(name, starts, ("requests + 1",), (torch.int32,))
+        checks.same_device(name, starts, "q", q)
+    if len(query_start) != len(key_start) or not len(key_start):
+        raise ValueError(
+            f"query_start has {len(query_start)} entries and key_start has {len(key_start)}; "
+            "each needs one more than there are requests"
+        )
+    max_query_len = checks.integer("max_query_len", max_query_len)
+    if q.device.type == "cpu":
+        _check_offsets("key_start", key_start, len(k))
+        if (longest := _check_offsets("query_start", query_start, len(q))) > max_query_len:
+            raise ValueError(
+                f"max_query_len is {max_query_len}, but a request has {longest} queries"
+            )
+    return Query(q, q[..., :0]), Keys(k, k[..., :0], v)
+
+
+def _check_offsets(name: str, starts: Tensor, rows: int) -> int:
+    """Returns the longest request's length."""
+    lengths = starts.diff().tolist()
+    if starts[0] != 0 or starts[-1] > rows or min(lengths, default=0) < 0:
+        raise ValueError(f"{name} must rise from 0 to at most {rows}, got {starts}")
+    return int(max(lengths, default=0))

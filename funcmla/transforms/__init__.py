@@ -1,0 +1,1 @@
+"""Ways of running an attention function that do not change its answer."""

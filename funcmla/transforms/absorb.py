@@ -1,0 +1,39 @@
+"""Attention in the latent space."""
+
+from dataclasses import dataclass
+
+import torch
+
+from funcmla.core.call import Call
+from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
+from funcmla.core.primitives import Primitives
+from funcmla.core.scoring import Query
+from funcmla.core.state import State
+
+
+@dataclass(frozen=True, repr=False)
+class Absorb(Expression):
+    f: Expression
+
+    def check(self, ops: Primitives, call: Call) -> None:
+        self.f.check(ops, call._replace(weights=None))
+
+    def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
+        q, cache, batch, weights = call
+        if weights is None:
+            return self.f.run(ops, call, carry, dtype)
+        absorbed = Query(ops.project(q.content, weights.uk, call.dtype), q.rope)
+        unrounded = dtype if carry is None else carry.out.dtype
+        latent, lse = self.f.run(ops, Call(absorbed, cache, batch, None), None, unrounded)
+        return ops.finish(State(ops.project(latent, weights.uv.mT, unrounded), lse), carry, dtype)
+
+    def __repr__(self) -> str:
+        return spell("absorb", self.f)
+
+
+def absorb(f: AttentionFunction) -> Absorb:
+    """Equals `f`, but never expands the keys: q · (uk c) = (ukᵀ q) · c, and Σ p uv c = uv Σ p c.
+
+    It folds `uk` into the queries, calls `f` with `weights=None`, and applies `uv`.
+    """
+    return Absorb(as_expression("f", f))

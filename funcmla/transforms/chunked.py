@@ -1,0 +1,118 @@
+"""Attention over a bounded number of keys at a time."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from funcmla.core import checks
+from funcmla.core.batch import Batch, narrow
+from funcmla.core.call import Call
+from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
+from funcmla.core.lengths import HostLengths, memoised
+from funcmla.core.plan import Plan, Span, alignment, check_plan, plan_chunks
+from funcmla.core.primitives import Primitives
+from funcmla.core.state import State, empty_state, rows_of, wide
+from funcmla.core.tracing import is_followed
+
+Planner = Callable[[Sequence[int], int, int, int, int], Sequence[Sequence[Span]]]
+Chunk = tuple[Batch, slice]
+
+
+@dataclass(frozen=True, repr=False)
+class Chunked(Expression):
+    f: Expression
+    max_keys: int
+    planner: Planner
+
+    def check(self, ops: Primitives, call: Call) -> None:
+        for batch, _ in self._chunks(call):
+            self.f.check(ops, call._replace(batch=batch))
+
+    def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
+        chunks = self._chunks(call)
+        if len(chunks) == 1 and chunks[0][1] == slice(0, call.out_shape[0]):
+            return self.f.run(ops, call._replace(batch=chunks[0][0]), carry, dtype)
+        state = carry or empty_state(call.out_shape, wide(dtype), call.device)
+        for batch, tokens in chunks:
+            state = self._fold_in(ops, call.narrowed(batch, tokens), state, tokens)
+        return ops.finish(state, None, dtype)
+
+    def _fold_in(self, ops: Primitives, chunk: Call, state: State, tokens: slice) -> State:
+        before = rows_of(state, tokens)
+        after = self.f.run(ops, chunk, before, state.out.dtype)
+        if after is before:
+            return state
+        if is_followed(*after):
+            pairs = zip(state, after, strict=True)
+            return State(
+                *(old.slice_scatter(new, 0, tokens.start, tokens.stop) for old, new in pairs)
+            )
+        before.out.copy_(after.out)
+        before.lse.copy_(after.lse)
+        return state
+
+    def _chunks(self, call: Call) -> list[Chunk]:
+        batch, page_size = call.batch, call.cache.page_size
+        if not isinstance(lengths := batch._lengths, HostLengths):
+            raise ValueError(
+                "chunked plans on the host, but batch is a device_batch; use host_batch, "
+                "or absorb(f), which reads the pages in place"
+            )
+
+        def cut() -> list[Chunk]:
+            plan = self._plan(batch, lengths, page_size)
+            return [_narrow(batch, lengths, spans) for chunk in plan for spans in _passes(chunk)]
+
+        return memoised(batch, ("chunks", self.max_keys, self.planner, page_size), cut)
+
+    def _plan(self, batch: Batch, lengths: HostLengths, page_size: int) -> Plan:
+        """Spans count from each request's first key in range, which is itself aligned."""
+        sizes = (self.max_keys, page_size, batch.shard.world, batch.shard.interleave)
+        alignment(*sizes)
+        ranges = zip(lengths.query_lens, lengths.key_from, lengths.key_to, strict=True)
+        counts = [0] * lengths.first + [stop - start if new else 0 for new, start, stop in ranges]
+        if self.planner is plan_chunks:
+            return plan_chunks(counts, *sizes)
+        counts += [0] * (lengths.total - len(counts))
+        plan = Plan(self.planner(tuple(counts), *sizes))
+        check_plan(plan, counts, *sizes)
+        return plan
+
+    def __repr__(self) -> str:
+        planner = None if self.planner is plan_chunks else self.planner
+        return spell("chunked", self.f, max_keys=self.max_keys, planner=planner)
+
+
+def _passes(chunk: Sequence[Span]) -> Iterator[dict[int, Span]]:
+    """A batch has one key range per request, so a chunk that holds several takes several calls."""
+    waiting = sorted(span for span in chunk if span.start < span.stop)
+    while waiting:
+        taken: dict[int, Span] = {}
+        waiting = [span for span in waiting if taken.setdefault(span.request, span) is not span]
+        yield taken
+
+
+def _narrow(batch: Batch, lengths: HostLengths, spans: dict[int, Span]) -> Chunk:
+    """Requests between those in `spans` keep their tokens, so that the queries are a view."""
+    first, stop = min(spans) - lengths.first, max(spans) - lengths.first + 1
+    entries = []
+    for i in range(first, stop):
+        _, start, end = spans.get(lengths.first + i, (0, 0, 0))
+        base = lengths.key_from[i]
+        entries.append((i, lengths.query_lens[i], base + start, base + end))
+    return narrow(batch, entries), slice(lengths.starts[first], lengths.starts[stop])
+
+
+def chunked(f: AttentionFunction, max_keys: int, *, planner: Planner = plan_chunks) -> Chunked:
+    """Equals `f`, but shows it at most `max_keys` keys at a time, which bounds its memory.
+
+    The chunks' states are merged in float32 or wider, and rounded once. The alignment comes from
+    the cache's page size and the batch's shard. It needs a `host_batch`.
+
+    `planner` has the signature of `plan_chunks`; a request with no queries reaches it with
+    length 0. A plan that drops, repeats or misaligns keys is refused.
+    """
+    if not (callable(planner) and isinstance(planner, Hashable)):
+        raise TypeError(f"planner must be a hashable function like plan_chunks, got {planner!r}")
+    return Chunked(as_expression("f", f), checks.integer("max_keys", max_keys, 1), planner)
