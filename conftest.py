@@ -1,0 +1,48 @@
+"""Settings for every test. Without a GPU, kernels run in Triton's interpreter."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+ON_GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+ON_HOPPER = ON_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+
+if not ON_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+_ALWAYS = {"deadline": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("ci", max_examples=25, derandomize=True, database=None, **_ALWAYS)
+settings.register_profile("thorough", max_examples=500, derandomize=False, **_ALWAYS)
+settings.load_profile("ci")
+
+
+def pytest_runtest_setup(item):
+    for marker, present, need in (
+        ("kernels", HAS_TRITON, "Triton"),
+        ("gpu", ON_GPU and HAS_TRITON, "a GPU"),
+        ("hopper", ON_HOPPER and HAS_TRITON, "an sm_90 GPU"),
+    ):
+        if item.get_closest_marker(marker) and not present:
+            pytest.skip(f"needs {need}")
+
+
+@pytest.fixture(scope="session")
+def device():
+    return "cuda" if ON_GPU else "cpu"
+
+
+@pytest.fixture(
+    params=[
+        "torch",
+        pytest.param("triton", marks=pytest.mark.kernels),
+        pytest.param("hopper", marks=pytest.mark.hopper),
+    ]
+)
+def backend(request):
+    return request.param

@@ -1,0 +1,45 @@
+"""Multi-head Latent Attention as pure functions and composable transforms."""
+
+from funcmla.compiler.jit import jit
+from funcmla.compiler.lowered import Lowered, Step
+from funcmla.compiler.operations import append, gather, merge, varlen_attention
+from funcmla.compiler.preset import mla
+from funcmla.core.attention import attention
+from funcmla.core.batch import Batch, device_batch, host_batch
+from funcmla.core.cache import Cache
+from funcmla.core.paging import slots
+from funcmla.core.plan import Plan, Span, plan_chunks
+from funcmla.core.shard import Shard
+from funcmla.core.state import State
+from funcmla.core.weights import Weights
+from funcmla.transforms.absorb import absorb
+from funcmla.transforms.chunked import chunked
+from funcmla.transforms.route import route
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "Cache",
+    "Lowered",
+    "Plan",
+    "Shard",
+    "Span",
+    "State",
+    "Step",
+    "Weights",
+    "absorb",
+    "append",
+    "attention",
+    "chunked",
+    "device_batch",
+    "gather",
+    "host_batch",
+    "jit",
+    "merge",
+    "mla",
+    "plan_chunks",
+    "route",
+    "slots",
+    "varlen_attention",
+]

@@ -1,0 +1,57 @@
+"""Compiling an expression."""
+
+from dataclasses import dataclass
+
+import torch
+
+from funcmla.compiler.backends import check_backend, choose
+from funcmla.compiler.lowered import Lowered
+from funcmla.compiler.recorder import Recorder, lower
+from funcmla.core.batch import Batch
+from funcmla.core.cache import Cache
+from funcmla.core.call import Call, Queries, checked_call
+from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
+from funcmla.core.primitives import Primitives
+from funcmla.core.state import State
+from funcmla.core.weights import Weights
+
+
+@dataclass(frozen=True, repr=False)
+class Jit(Expression):
+    f: Expression
+    backend: str
+
+    def check(self, ops: Primitives, call: Call) -> None:
+        self.f.check(self._interpreter(ops, call), call)
+
+    def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
+        return self.f.run(self._interpreter(ops, call), call, carry, dtype)
+
+    def lower(
+        self, q: Queries, cache: Cache, batch: Batch, weights: Weights | None = None
+    ) -> Lowered:
+        """The steps that this call would take, without running them.
+
+        With a kernel backend named and tensors that it could not run on, they are those of an H100.
+        """
+        return lower(self, checked_call(q, cache, batch, weights))
+
+    def _interpreter(self, ops: Primitives, call: Call) -> Primitives:
+        # A backend named further out stands, unless this one is named too.
+        backend = ops.backend if self.backend == "auto" else self.backend
+        if isinstance(ops, Recorder):
+            return ops.using(backend)
+        return choose(backend, *call.tensors())
+
+    def __repr__(self) -> str:
+        return spell("jit", self.f, backend=None if self.backend == "auto" else self.backend)
+
+
+def jit(f: AttentionFunction, *, backend: str = "auto") -> Jit:
+    """Equals `f`, with its primitives run as kernels. A user's own function runs as it is.
+
+    `backend` is "torch", "triton" (portable kernels), "hopper" (Gluon kernels where they win) or
+    "auto": the fastest that applies, and "torch" when gradients are required. A named backend
+    runs or raises.
+    """
+    return Jit(as_expression("f", f), check_backend(backend))

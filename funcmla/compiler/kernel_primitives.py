@@ -1,0 +1,201 @@
+"""The primitives as kernel launches. Importing this module imports Triton."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcmla.compiler import hopper, records
+from funcmla.core.batch import Batch
+from funcmla.core.cache import Cache
+from funcmla.core.call import Call
+from funcmla.core.paging import Gathered, capacity, key_count, key_start
+from funcmla.core.primitives import Primitives
+from funcmla.core.scoring import Keys, Query, Scoring
+from funcmla.core.state import State, empty_state
+from funcmla.core.tracing import is_followed
+from funcmla.core.weights import Weights
+from funcmla.kernels.decode_call import Decode
+from funcmla.kernels.launch import CompileError, Launcher
+from funcmla.kernels.portable import cache as cache_kernels
+from funcmla.kernels.portable import decode, merge, prefill
+from funcmla.kernels.prefill_call import Prefill
+from funcmla.kernels.targets import Target
+
+
+class KernelPrimitives(Primitives):
+    """`explain` hears why a step did not take the fastest kind of kernel."""
+
+    def __init__(
+        self,
+        backend: str,
+        target: Target,
+        launch: Launcher,
+        explain: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self.backend, self.target, self.launch, self.explain = backend, target, launch, explain
+
+    def check(self, scoring: Scoring, call: Call) -> None:
+        widths = None
+        if call.weights is not None:
+            widths = call.weights.uk.shape[1], call.cache.rope_dim, call.weights.uv.shape[1]
+        self._declines(self._obstacle(scoring, widths, call.dtype))
+
+    def _obstacle(
+        self, scoring: Scoring, widths: tuple[int, int, int] | None, dtype: torch.dtype
+    ) -> str | None:
+        if scoring.mask_mod or scoring.score_mod:
+            return "the kernels take no mask_mod or score_mod"
+        if widths and not prefill.tile_for(self.target, *widths, dtype.itemsize):
+            return f"keys {widths[0] + widths[1]} and values {widths[2]} wide fit no kernel's tile"
+        return None
+
+    def _declines(self, obstacle: str | None) -> bool:
+        """Whether a step is left to PyTorch, which only "auto" may do."""
+        if obstacle is None:
+            return False
+        if self.backend != "auto":
+            raise ValueError(
+                f'backend="{self.backend}" cannot run: {obstacle}; use backend="torch"'
+            )
+        self.explain(obstacle)
+        return True
+
+    def append(self, cache: Cache, batch: Batch, latent: Tensor, rope: Tensor) -> None:
+        where = (
+            records.paged(cache, self.target),
+            records.requests(batch),
+            records.table(cache, batch),
+        )
+        cache_kernels.append(self.launch, self.target, *where, (latent, rope))
+        torch.autograd.graph.increment_version(cache.pages)
+
+    def gather(self, cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered:
+        where = (
+            records.paged(cache, self.target),
+            records.requests(batch),
+            records.table(cache, batch),
+        )
+        starts, keys = key_start(cache, batch), key_count(cache, batch)
+        found = cache_kernels.gather(self.launch, self.target, *where, starts, keys, dtype)
+        return Gathered(*found, starts)
+
+    def expand(self, latent: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
+        (heads, nope, _), value = weights.uk.shape, weights.uv.shape[1]
+        both = latent @ _joined(weights).T
+        content, values = both.view(len(latent), heads, nope + value).split([nope, value], -1)
+        return content, values
+
+    def project(self, x: Tensor, matrices: Tensor, dtype: torch.dtype) -> Tensor:
+        out = x.new_empty((*x.shape[:2], matrices.shape[2]), dtype=dtype)
+        if not x.shape[2]:
+            return out.zero_()
+        if is_followed(x) and self._declines("a function's result needs a gradient"):
+            return super().project(x, matrices, dtype)
+        torch.bmm(x.to(dtype).transpose(0, 1), matrices.to(dtype), out=out.transpose(0, 1))
+        return out
+
+    def attend(
+        self,
+        scoring: Scoring,
+        call: Call,
+        keys: Keys,
+        found: Gathered,
+        carry: State | None,
+        dtype: torch.dtype,
+    ) -> State:
+        if self._declines(self._obstacle(scoring, _widths(keys), call.dtype)):
+            return super().attend(scoring, call, keys, found, carry, dtype)
+        if not (len(keys.value) and call.out_shape[0]):
+            return self.finish(
+                carry or empty_state(call.out_shape, dtype, call.device), None, dtype
+            )
+        if carry is not None and (is_followed(*carry) or not all(x.is_contiguous() for x in carry)):
+            return self.finish(
+                self.attend(scoring, call, keys, found, None, torch.float32), carry, dtype
+            )
+        requests = records.requests(call.batch, call.out_shape[1], scoring.causal)
+        work = Prefill(*call.q, *keys, found.key_start, requests, scoring.scale, carry, dtype)
+        state = State(*self._run_best("prefill", prefill.attend, work))
+        return carry if carry is not None and state.out is carry.out else state
+
+    def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
+        if self._declines(self._obstacle(scoring, None, call.dtype)):
+            return super().attend_latent(scoring, call, dtype)
+        q, cache, batch, _ = call
+        tokens, heads, _ = shape = call.out_shape
+        if not (tokens and capacity(cache, batch) and batch._lengths.count):
+            return empty_state(shape, dtype, call.device)
+        work = Decode(
+            *q,
+            records.paged(cache, self.target),
+            records.requests(batch, heads, scoring.causal),
+            records.table(cache, batch),
+            scoring.scale,
+            records.typical_query_len(batch) * heads,
+            dtype,
+        )
+        return State(*self._run_best("decode", decode.attend, work))
+
+    def attend_varlen(
+        self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
+    ) -> State:
+        (tokens, heads, _), dtype = q.content.shape, q.content.dtype
+        if self._declines(self._obstacle(scoring, _widths(keys), dtype)):
+            return super().attend_varlen(scoring, q, keys, query_start, key_start)
+        if not (tokens and len(keys.value)):
+            return empty_state((tokens, heads, keys.value.shape[2]), dtype, q.content.device)
+        requests = records.varlen_requests(query_start.contiguous(), tokens, heads, scoring.causal)
+        work = Prefill(*q, *keys, key_start.contiguous(), requests, scoring.scale, None, dtype)
+        return State(*self._run_best("prefill", prefill.attend, work))
+
+    def merge(self, states: tuple[State, ...], dtype: torch.dtype) -> State:
+        obstacle = None
+        if any(is_followed(*state) for state in states):
+            obstacle = "a state needs a gradient"
+        elif any(x.dtype == torch.float64 for state in states for x in state):
+            obstacle = "a state is float64"
+        if self._declines(obstacle):
+            return super().merge(states, dtype)
+        merged, rest = states[0], [(out[None], lse[None]) for out, lse in states[1:]]
+        # A lone state is merged with none, which still rewrites its empty rows.
+        for stack in (rest := rest or [(merged.out[None][:0], merged.lse[None][:0])]):
+            rounded = dtype if stack is rest[-1] else torch.float32
+            merged = State(*merge.merge(self.launch, merged, stack, rounded))
+        return merged
+
+    def _run_best(
+        self, name: str, portable: Callable[..., tuple[Tensor, Tensor]], work: Any
+    ) -> tuple[Tensor, Tensor]:
+        """The Hopper kernel where it applies, else the portable one."""
+        if self.backend != "triton" and self.target.name == "sm_90":
+            kernel = hopper.kernel(name, required=self.backend == "hopper")
+            if reason := kernel.refusal(work) if kernel else "Gluon failed to compile":
+                self.explain(f"not the Hopper kernel: {reason}")
+            elif kernel:
+                try:
+                    return kernel.attend(self.launch, self.target, work)
+                except CompileError as error:
+                    if self.backend == "hopper":
+                        raise
+                    hopper.give_up(name, error)
+        return portable(self.launch, self.target, work)
+
+
+def _widths(keys: Keys) -> tuple[int, int, int]:
+    return keys.content.shape[2], keys.rope.shape[2], keys.value.shape[2]
+
+
+def _joined(weights: Weights) -> Tensor:
+    """`uk` and `uv` as one `[heads * (nope + value), latent]` matrix: a view, if they came from one."""
+    uk, uv = weights.uk, weights.uv
+    heads, nope, latent = uk.shape
+    adjacent = (
+        uk.untyped_storage() is uv.untyped_storage()
+        and uk.stride() == uv.stride()
+        and uv.storage_offset() == uk.storage_offset() + nope * uk.stride(1)
+    )
+    if adjacent:
+        return uk.as_strided((heads, nope + uv.shape[1], latent), uk.stride()).flatten(0, 1)
+    return torch.cat([uk, uv], 1).flatten(0, 1)

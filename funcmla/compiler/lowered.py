@@ -1,0 +1,91 @@
+"""What `lower` returns: the steps of one call."""
+
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Step:
+    """One primitive. `bytes` counts each input and output once; `flops` counts matrix products."""
+
+    name: str
+    backend: str  # "torch", "triton" or "hopper"
+    what: str
+    flops: int
+    bytes: int
+    notes: tuple[str, ...] = ()
+    launches: tuple[Any, ...] = field(default=(), repr=False, compare=False)
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        return tuple(launch.name for launch in self.launches)
+
+    def __str__(self) -> str:
+        cost = f"{_scaled(self.flops, 'FLOP')}, " * (self.flops > 0) + _scaled(self.bytes, "B")
+        lines = [f"{self.name:<8} {self.backend:<7} {self.what}; {cost}"]
+        for launch in self.launches:
+            sizes = {"ROWS": "rows", "KEYS": "keys"}
+            tile = " × ".join(
+                f"{launch.arguments[k]} {v}" for k, v in sizes.items() if k in launch.arguments
+            )
+            lines.append(
+                f"{'':<17}{launch.name}: tiles of {tile}, {launch.grid[0] * launch.grid[1]} programs"
+            )
+        return "\n".join(lines + [f"{'':<17}{note}" for note in self.notes])
+
+
+@dataclass(frozen=True, repr=False)
+class Lowered:
+    """`workspace_bytes` is the most memory that the call holds at once, its result included.
+
+    It leaves out what a user's own function allocates, and the BLAS library's standing workspace.
+    """
+
+    expression: str
+    reasons: tuple[str, ...]
+    steps: tuple[Step, ...]
+    workspace_bytes: int
+
+    @property
+    def flops(self) -> int:
+        return sum(step.flops for step in self.steps)
+
+    @property
+    def bytes(self) -> int:
+        return sum(step.bytes for step in self.steps)
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        """Each kernel that is launched, once, such as "hopper.paged_decode"."""
+        return tuple(dict.fromkeys(name for step in self.steps for name in step.kernels))
+
+    def __repr__(self) -> str:
+        lines = [self.expression, *self.reasons]
+        for text, repeats in groupby(_paragraphs(self.steps)):
+            count = len(list(repeats))
+            lines += (
+                [text] if count == 1 else [text, f"... that chunk's steps {count} times in all"]
+            )
+        totals = f"{_scaled(self.flops, 'FLOP')}, {_scaled(self.bytes, 'B')} moved"
+        return "\n".join(
+            [*lines, f"total: {totals}, workspace {_scaled(self.workspace_bytes, 'B')}"]
+        )
+
+
+def _paragraphs(steps: tuple[Step, ...]) -> list[str]:
+    """The steps' text, broken after each attention, so that equal chunks are equal paragraphs."""
+    paragraphs: list[list[str]] = [[]]
+    for step in steps:
+        paragraphs[-1].append(str(step))
+        if step.name == "attend":
+            paragraphs.append([])
+    return ["\n".join(lines) for lines in paragraphs if lines]
+
+
+def _scaled(amount: float, unit: str) -> str:
+    for prefix in ("", "k", "M", "G"):
+        if amount < 999.5:
+            return f"{amount:.3g} {prefix}{unit}"
+        amount /= 1000
+    return f"{amount:.3g} T{unit}"

@@ -1,0 +1,110 @@
+"""The public operations outside an expression. On a GPU they run as kernels."""
+
+import functools
+from dataclasses import replace
+
+import torch
+from jaxtyping import Float, Int32
+from torch import Tensor
+
+from funcmla.compiler.backends import check_backend, choose
+from funcmla.core import checks
+from funcmla.core.batch import Batch, for_all_requests
+from funcmla.core.cache import Cache, check_operand
+from funcmla.core.call import check_tokens
+from funcmla.core.paging import Gathered, bound_to, check_gather
+from funcmla.core.scoring import Scoring
+from funcmla.core.state import State, checked_state
+from funcmla.core.varlen import checked_varlen
+
+NewRows = (
+    Float[Tensor, "tokens latent+rope"]
+    | tuple[Float[Tensor, "tokens latent"], Float[Tensor, "tokens rope"]]
+)
+
+
+def append(
+    cache: Cache, batch: Batch, rows: NewRows, *, donate: bool, backend: str = "auto"
+) -> Cache:
+    """The cache with each token's row stored in its slot. Float8 saturates.
+
+    `donate=True` reuses the cache's buffer, which is the library's only write in place.
+    `donate=False` copies all the pages and leaves `cache` as it was.
+    """
+    batch = bound_to(cache, batch)
+    checks.instance("donate", donate, bool)
+    widths = ("latent", cache.latent_dim), cache.rope_dim
+    latent, rope = checks.split_at_rope("rows", rows, ("tokens",), *widths)
+    check_operand("rows", latent, cache)
+    check_tokens("rows", len(latent), batch)
+    ops = choose(check_backend(backend), latent, rope, cache.pages, cache.scale)
+    if cache.quantized and torch.is_grad_enabled() and (latent.requires_grad or rope.requires_grad):
+        raise ValueError("rows require a gradient, which a float8 cache cannot keep; detach them")
+    if not donate:
+        cache = replace(cache, pages=cache.pages.clone())
+    if len(latent) and len(cache.pages):
+        ops.append(cache, batch, latent, rope)
+    return cache
+
+
+def gather(
+    cache: Cache, batch: Batch, *, dtype: torch.dtype | None = None, backend: str = "auto"
+) -> Gathered:
+    """`(rows, positions, key_start)`: this rank's keys in range, packed by request.
+
+    Rows are dequantised, to `dtype` if it is given, else to the cache's own or float32 for float8.
+    """
+    batch = bound_to(cache, batch)
+    check_gather(cache, batch)
+    dtype = dtype or (torch.float32 if cache.quantized else cache.pages.dtype)
+    if dtype not in checks.COMPUTE_DTYPES:
+        raise TypeError(f"dtype is {dtype}; use {' or '.join(map(str, checks.COMPUTE_DTYPES))}")
+    found = choose(check_backend(backend), cache.pages, cache.scale).gather(cache, batch, dtype)
+    return found._replace(key_start=for_all_requests(batch, found.key_start))
+
+
+def merge(*states: State, backend: str = "auto") -> State:
+    """The state of the union of disjoint key sets. Associative and commutative up to rounding.
+
+    An `lse` of -inf or +inf means empty, whatever `out` holds.
+
+    >>> ones = State(torch.ones(1, 1, 1), torch.zeros(1, 1))
+    >>> merge(ones, State(torch.zeros(1, 1, 1), torch.tensor([[3.0]]).log())).out
+    tensor([[[0.2500]]])
+    """
+    if not states:
+        raise ValueError("merge needs at least one state")
+    states = tuple(checked_state(f"states[{i}]", state) for i, state in enumerate(states))
+    first = states[0].out
+    for i, (out, _) in enumerate(states):
+        checks.same_device(f"states[{i}]", out, "states[0]", first)
+        if out.shape != first.shape:
+            raise ValueError(
+                f"states[{i}].out has shape {list(out.shape)} but states[0].out has "
+                f"{list(first.shape)}; merged states must be of the same queries"
+            )
+    dtype = functools.reduce(torch.promote_types, (out.dtype for out, _ in states))
+    return choose(check_backend(backend), first).merge(states, dtype)
+
+
+def varlen_attention(
+    q: Float[Tensor, "tokens heads width"],
+    k: Float[Tensor, "keys groups width"],
+    v: Float[Tensor, "keys groups value"],
+    query_start: Int32[Tensor, " requests+1"],
+    key_start: Int32[Tensor, " requests+1"],
+    *,
+    max_query_len: int,
+    scale: float,
+    causal: bool,
+    backend: str = "auto",
+) -> State:
+    """Attention over expanded keys and values, packed by request. Their widths may differ.
+
+    A causal mask aligns bottom-right: a request's last query sees all of its keys. `groups` divides
+    `heads`. Tokens past `query_start[-1]` get the empty state.
+    """
+    scoring = Scoring(checks.positive("scale", scale), checks.instance("causal", causal, bool))
+    query, keys = checked_varlen(q, k, v, query_start, key_start, max_query_len)
+    ops = choose(check_backend(backend), q, k, v)
+    return ops.attend_varlen(scoring, query, keys, query_start, key_start)

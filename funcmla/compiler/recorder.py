@@ -1,0 +1,182 @@
+"""The interpreter that writes down each primitive, and what another interpreter would launch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from funcmla.compiler.backends import InTorch, choose
+from funcmla.compiler.lowered import Lowered, Step
+from funcmla.compiler.meta import PeakMemory, on_meta
+from funcmla.core.batch import Batch
+from funcmla.core.cache import Cache
+from funcmla.core.call import Call
+from funcmla.core.expression import Expression
+from funcmla.core.lengths import HostLengths
+from funcmla.core.paging import Gathered, capacity, key_count
+from funcmla.core.primitives import TORCH, Primitives, name_of
+from funcmla.core.scoring import Keys, Scoring
+from funcmla.core.state import State, empty_state
+from funcmla.core.weights import Weights
+
+T = TypeVar("T")
+
+
+@dataclass
+class Tape:
+    """`call` is the real one, whose tensors decide the backend."""
+
+    call: Call
+    reasons: dict[str, None] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    launches: list[Any] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+class Recorder(Primitives):
+    def __init__(self, tape: Tape, inner: Primitives) -> None:
+        self.tape, self.inner, self.backend = tape, inner, inner.backend
+
+    def using(self, backend: str) -> "Recorder":
+        tape = self.tape
+        inner = choose(backend, *tape.call.tensors(), absent=_absent_target(backend, tape.call))
+        if isinstance(inner, InTorch):
+            tape.reasons[f'backend "{backend}": PyTorch, because {inner.reason}'] = None
+            return Recorder(tape, inner)
+        from funcmla.compiler.kernel_primitives import KernelPrimitives
+
+        assert isinstance(inner, KernelPrimitives)
+        tape.reasons[f'backend "{backend}": kernels for {inner.target.name}'] = None
+        # A launch is kept without its tensors, which would otherwise never count as freed.
+        keep = lambda launch: tape.launches.append(launch.without_tensors())  # noqa: E731
+        return Recorder(tape, KernelPrimitives(backend, inner.target, keep, tape.notes.append))
+
+    def _step(self, name: str, what: str, flops: int, read: int, run: Callable[[], T]) -> T:
+        tape = self.tape
+        tape.notes.clear()
+        result = run()
+        families = [launch.name.split(".")[0] for launch in tape.launches]
+        backend = "hopper" if "hopper" in families else "triton" if families else "torch"
+        moved = read + _size(result)
+        tape.steps.append(
+            Step(name, backend, what, flops, moved, (*tape.notes,), (*tape.launches,))
+        )
+        tape.launches.clear()
+        return result
+
+    def check(self, scoring: Scoring, call: Call) -> None:
+        self.inner.check(scoring, call)
+
+    def gather(self, cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered:
+        what, read = _keys(cache, batch), _cache_bytes(cache, batch)
+        return self._step("gather", what, 0, read, lambda: self.inner.gather(cache, batch, dtype))
+
+    def expand(self, latent: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
+        what = f"{len(latent)} latents to {len(weights.uk)} heads' keys and values"
+        flops, read = (
+            2 * len(latent) * (weights.uk.numel() + weights.uv.numel()),
+            _size(latent, weights),
+        )
+        return self._step("expand", what, flops, read, lambda: self.inner.expand(latent, weights))
+
+    def project(self, x: Tensor, matrices: Tensor, dtype: torch.dtype) -> Tensor:
+        what = f"{len(x)} tokens from width {x.shape[2]} to {matrices.shape[2]}"
+        flops, read = 2 * len(x) * matrices.numel(), _size(x, matrices)
+        return self._step(
+            "project", what, flops, read, lambda: self.inner.project(x, matrices, dtype)
+        )
+
+    def attend(
+        self,
+        scoring: Scoring,
+        call: Call,
+        keys: Keys,
+        found: Gathered,
+        carry: State | None,
+        dtype: torch.dtype,
+    ) -> State:
+        form = "expanded" + ", state carried" * (carry is not None)
+        run = lambda: self.inner.attend(_traceable(scoring), call, keys, found, carry, dtype)  # noqa: E731
+        return self._attention(form, scoring, call, _size(keys, carry), run)
+
+    def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
+        run = lambda: self.inner.attend_latent(_traceable(scoring), call, dtype)  # noqa: E731
+        return self._attention("absorbed", scoring, call, _cache_bytes(call.cache, call.batch), run)
+
+    def _attention(
+        self, form: str, scoring: Scoring, call: Call, read: int, run: Callable[[], State]
+    ) -> State:
+        tokens, heads, value = call.out_shape
+        width = call.q.content.shape[2] + call.q.rope.shape[2] + value
+        what = f"{tokens} tokens on {_keys(call.cache, call.batch)}, {form}"
+        flops = 2 * heads * width * _pairs(call, scoring.causal)
+        return self._step("attend", what, flops, read + _size(call.q), run)
+
+    def merge(self, states: tuple[State, ...], dtype: torch.dtype) -> State:
+        what = f"{len(states)} states of {len(states[0].out)} tokens"
+        return self._step("merge", what, 0, _size(states), lambda: self.inner.merge(states, dtype))
+
+    def call_user(self, function: Callable[..., Any], call: Call) -> State:
+        what = f"{name_of(function)}, not compiled, on {_keys(call.cache, call.batch)}"
+        run = lambda: empty_state(call.out_shape, call.dtype, call.device)  # noqa: E731
+        return self._step("attend", what, 0, _size(call.q), run)
+
+
+def lower(f: Expression, call: Call) -> Lowered:
+    tape, meta = Tape(call), on_meta(call)
+    with PeakMemory() as memory:
+        f.evaluate(Recorder(tape, TORCH), meta)
+    return Lowered(repr(f), tuple(tape.reasons), tuple(tape.steps), memory.peak)
+
+
+def _absent_target(backend: str, call: Call) -> Any:
+    """The GPU to plan for when a kernel backend is named but could not run on these tensors."""
+    if backend in ("auto", "torch") or call.device.type == "cuda":
+        return None
+    try:
+        import triton
+    except ImportError:
+        return None
+    from funcmla.kernels.targets import H100
+
+    interpreted = triton.knobs.runtime.interpret and call.device.type == "cpu"
+    return None if interpreted and backend == "triton" else H100
+
+
+def _traceable(scoring: Scoring) -> Scoring:
+    """Mods may capture real tensors, which meta tensors cannot index. These change nothing."""
+    return replace(
+        scoring,
+        mask_mod=scoring.mask_mod and (lambda request, head, q_pos, k_pos: q_pos >= k_pos),
+        score_mod=scoring.score_mod and (lambda score, *_: score + 0),
+    )
+
+
+def _size(*values: object) -> int:
+    return sum(x.numel() * x.element_size() for x in tree_leaves(values) if isinstance(x, Tensor))
+
+
+def _cache_bytes(cache: Cache, batch: Batch) -> int:
+    return key_count(cache, batch) * cache.pages.shape[2] * cache.pages.element_size()
+
+
+def _keys(cache: Cache, batch: Batch) -> str:
+    bound = "" if isinstance(batch._lengths, HostLengths) else "at most "
+    return f"{bound}{key_count(cache, batch)} keys"
+
+
+def _pairs(call: Call, causal: bool) -> int:
+    """How many pairs of a query and a key are scored: the most, if the host cannot know."""
+    batch, lengths = call.batch, call.batch._lengths
+    if not isinstance(lengths, HostLengths):
+        return lengths.tokens * capacity(call.cache, batch)
+    pairs = 0
+    columns = lengths.query_lens, lengths.seq_lens, lengths.key_from, lengths.key_to
+    for new, length, start, stop in zip(*columns, strict=True):
+        ends = torch.arange(length - new + 1, length + 1) if causal else torch.full((new,), stop)
+        seen = batch.shard.local_len(ends.clamp(start, stop)) - batch.shard.local_len(start)
+        pairs += int(seen.sum())
+    return pairs

@@ -1,0 +1,70 @@
+"""The library's values, as the records that kernels take."""
+
+import torch
+from torch import Tensor
+
+from funcmla.core.batch import Batch, first_table_row, ranges
+from funcmla.core.cache import Cache
+from funcmla.core.lengths import HostLengths, memoised
+from funcmla.core.paging import capacity
+from funcmla.kernels.arguments import Paged, Requests, Scale, Table
+from funcmla.kernels.targets import Target
+
+_FORMATS = {torch.float8_e4m3fn: 7, torch.float8_e4m3fnuz: 8}
+_UNSCALED = Scale(1.0, None)
+
+
+def paged(cache: Cache, target: Target) -> Paged:
+    pages, scale = cache.pages, cache.scale
+    if not cache.quantized:
+        return Paged(pages, cache.latent_dim, cache.rope_dim, 0, _UNSCALED)
+    return Paged(
+        pages if target.converts(pages.dtype) else pages.view(torch.uint8),
+        cache.latent_dim,
+        cache.rope_dim,
+        _FORMATS[pages.dtype],
+        Scale(1.0, scale) if isinstance(scale, Tensor) else Scale(scale or 1.0, None),
+    )
+
+
+def requests(batch: Batch, heads: int = 1, causal: bool = True) -> Requests:
+    found, lengths, shard = ranges(batch), batch._lengths, batch.shard
+    return Requests(
+        query_start=found.query_start,
+        seq_lens=found.seq_lens,
+        # Any pointer will do where there is none, and keeps to one compiled kernel.
+        key_from=found.seq_lens if found.key_from is None else found.key_from,
+        key_to=found.key_to,
+        origin=found.seq_lens if found.origin is None else found.origin,
+        narrowed=int(found.key_from is not None),
+        size=lengths.count,
+        tokens=lengths.tokens,
+        heads=heads,
+        causal=int(causal),
+        rank=shard.rank,
+        world=shard.world,
+        interleave=shard.interleave,
+    )
+
+
+def varlen_requests(query_start: Tensor, tokens: int, heads: int, causal: bool) -> Requests:
+    size = len(query_start) - 1
+    return Requests(
+        query_start, None, None, None, None, 0, size, tokens, heads, int(causal), 0, 1, 1
+    )
+
+
+def table(cache: Cache, batch: Batch) -> Table:
+    entries = batch.block_table
+    if entries.stride(1) != 1:
+        entries = entries.contiguous()
+    pages = cache.pages.shape[0]
+    return Table(entries, entries.stride(0), first_table_row(batch), pages, capacity(cache, batch))
+
+
+def typical_query_len(batch: Batch) -> int:
+    lengths = batch._lengths
+    if isinstance(lengths, HostLengths):
+        active = memoised(lengths, "active", lambda: lengths.count - lengths.query_lens.count(0))
+        return -(-lengths.tokens // max(active, 1))
+    return min(-(-lengths.tokens // max(lengths.count, 1)), lengths.max_query_len)

@@ -1,0 +1,1 @@
+"""funcmla behind other libraries' interfaces."""

@@ -1,0 +1,77 @@
+"""The records that kernels take. A field is a tensor on the host and a pointer in a kernel."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class View(NamedTuple):
+    """A tensor with its strides. Kernels are compiled for its alignment, to load 16 bytes at once."""
+
+    base: Tensor
+    strides: tuple[int, ...]
+
+
+def view(tensor: Tensor) -> View:
+    return View(tensor, tensor.stride())
+
+
+class Requests(NamedTuple):
+    """Which queries see which keys. The tensors are int32, with an entry per request.
+
+    Tokens past the last request form one more, without keys, so that padding gets written too.
+    """
+
+    query_start: Tensor
+    seq_lens: Tensor | None  # None: as long as the request's packed keys
+    key_from: Tensor | None
+    key_to: Tensor | None
+    origin: Tensor | None
+    narrowed: int  # 0: `key_from` and `origin` are all zero, whatever they point at
+    size: int
+    tokens: int
+    heads: int
+    causal: int
+    rank: int
+    world: int
+    interleave: int
+
+
+class Table(NamedTuple):
+    """The block table. Page numbers are clamped to `pages`, and key counts to `capacity`."""
+
+    entries: Tensor
+    stride: int
+    first_row: int
+    pages: int
+    capacity: int
+
+
+class Scale(NamedTuple):
+    """What a float8 cache's stored values are multiplied by: `pointer`'s element, if there is one."""
+
+    number: float
+    pointer: Tensor | None
+
+
+class Paged(NamedTuple):
+    """A cache, as the host hands it to a kernel's wrapper. Float8 pages may be viewed as bytes."""
+
+    pages: Tensor
+    latent: int
+    rope: int
+    format: int
+    scale: Scale
+
+
+class Split(NamedTuple):
+    """How decode divides its work, and where programs leave results that span several of them.
+
+    `parts` even shares of the keys are each walked by `lanes` programs at once, on different
+    query rows, so that all but one of them find the keys in L2.
+    """
+
+    parts: int
+    lanes: int
+    records: Tensor  # int32 [2 * programs, 4]
+    lse: Tensor  # [2 * programs, ROWS]

@@ -1,0 +1,1 @@
+"""Device functions that the portable and the Hopper kernels share."""

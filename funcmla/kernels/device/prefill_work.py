@@ -1,0 +1,87 @@
+"""Which block of queries a prefill program takes, and how it ends."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from funcmla.kernels.device.requests import (
+    MAX_LENGTH,
+    Sight,
+    clamp,
+    load_length,
+    local_len,
+    locate_block,
+    visible_keys,
+)
+from funcmla.kernels.device.rows import within
+from funcmla.kernels.device.softmax import merge_pair, softmax_end
+
+
+class Packed(NamedTuple):
+    """Keys packed by request."""
+
+    key_start: Any
+    keys: Any
+    band: Any  # heads whose keys fit in L2 together; it divides the head count
+    content_heads: Any  # query heads to one head of the keys and values
+    rope_heads: Any
+
+
+class Block(NamedTuple):
+    """Keys are numbered from the request's first, which is packed at `key_base`."""
+
+    request: Any
+    head: Any
+    first_token: Any
+    rows: Any  # 0 or less: an idle program
+    key_base: Any
+    seen_by_all: Any
+    seen_by_any: Any
+    sight: Any
+
+
+@triton.jit
+def find_block(requests, packed, probes, ROWS: tl.constexpr):
+    """Programs go a band of heads at a time, and within it from the last query, which sees most."""
+    slots = requests.tokens // ROWS + requests.size + 1
+    band, rest = tl.program_id(0) // (slots * packed.band), tl.program_id(0) % (slots * packed.band)
+    head, slot = band * packed.band + rest % packed.band, slots - 1 - rest // packed.band
+    request, first, stop = locate_block(
+        requests.query_start, requests.size, requests.tokens, slot, probes, ROWS
+    )
+    rows, real = tl.minimum(stop - first, ROWS), request < requests.size
+    key_base = clamp(tl.load(packed.key_start + request, real, 0), 0, packed.keys)
+    keys = clamp(tl.load(packed.key_start + request + 1, real, 0), key_base, packed.keys) - key_base
+    if requests.seq_lens is None:
+        # Without a causal mask, queries may outnumber keys and none of them is padding.
+        length, origin = tl.where(requests.causal != 0, keys, MAX_LENGTH), keys * 0
+    else:
+        length = load_length(requests.seq_lens, request, real)
+        key_from = load_length(requests.key_from, request, real & (requests.narrowed != 0))
+        origin = local_len(requests, key_from)
+    sight = Sight(length - stop, origin, keys * 0, keys)
+    fewest, most = (
+        visible_keys(requests, sight, first),
+        visible_keys(requests, sight, first + rows - 1),
+    )
+    return Block(request, head, first, rows, key_base, fewest, most, sight)
+
+
+@triton.jit
+def has_work(block, resumes, stays_wide):
+    """A block that sees no key of this chunk leaves a carried state as it is."""
+    return (block.rows > 0) & ((block.seen_by_any > 0) | (resumes == 0) | (stays_wide == 0))
+
+
+@triton.jit
+def finish_rows(sums, top, total, wide, lse, row, live, columns, resumes, VALUE: tl.constexpr):
+    """Normalises the sums and merges the carried state in. `row` is token × heads + head."""
+    norm, row_lse = softmax_end(top, total)
+    result = sums * norm[:, None]
+    if resumes:
+        carried_lse = tl.load(lse + row, live, -float("inf"))
+        at = wide.base + row[:, None] * VALUE + columns[None, :]
+        carried = tl.load(at, within(carried_lse > -float("inf"), columns, VALUE), 0.0)
+        result, row_lse = merge_pair(carried, carried_lse, result, row_lse)
+    return result, row_lse

@@ -1,0 +1,37 @@
+"""Addressing and converting rows of tensors. Every offset is 64 bits wide."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def offsets(tensor, outer, inner):
+    """Where the rows `[outer, inner, :]` of a `View` begin."""
+    return outer.to(tl.int64) * tensor.strides[-3] + inner.to(tl.int64) * tensor.strides[-2]
+
+
+@triton.jit
+def pointers(tensor, rows, columns):
+    return tensor.base + rows[:, None] + (columns.to(tl.int64) * tensor.strides[-1])[None, :]
+
+
+@triton.jit
+def within(live, columns, WIDTH: tl.constexpr):
+    """The mask of a tile whose `columns` are an aligned run that may pass `WIDTH`."""
+    if WIDTH % columns.shape[0].value == 0:
+        return live[:, None]
+    else:
+        return live[:, None] & (columns < WIDTH)[None, :]
+
+
+@triton.jit
+def load_rows(tensor, rows, live, columns, WIDTH: tl.constexpr, FIRST: tl.constexpr = 0):
+    """Columns `FIRST + columns` of some rows, with zeros in place of whatever is not live."""
+    return tl.load(pointers(tensor, rows, FIRST + columns), within(live, columns, WIDTH), 0.0)
+
+
+@triton.jit
+def store_rows(base, rows, live, columns, values, WIDTH: tl.constexpr):
+    """Writes rows of a contiguous `[rows, WIDTH]` tensor, rounding to its dtype."""
+    at = base + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
+    tl.store(at, values.to(base.dtype.element_ty), within(live, columns, WIDTH))

@@ -1,0 +1,83 @@
+"""Running kernels on CPU tensors, under `TRITON_INTERPRET=1`.
+
+Triton's interpreter holds bfloat16 as integers, truncates when it narrows, keeps program ids in
+globals, and on 3.6 cannot loop under NumPy 2.4. For the length of a launch, this mends all that.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+
+_one_at_a_time = threading.Lock()
+
+# The formats that NumPy lacks, with the integers that hold their bits.
+_FORMATS = {
+    "bf16": (torch.bfloat16, torch.uint16),
+    "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
+    "fp8e4b8": (torch.float8_e4m3fnuz, torch.uint8),
+}
+
+
+def run(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+    from triton.runtime import interpreter
+
+    builder = interpreter.InterpreterBuilder
+    fixes = [
+        (builder, "cast_impl", _exact_cast(builder.cast_impl)),
+        (builder, "create_fp_to_fp", _exact_cast(builder.create_fp_to_fp)),
+        (builder, "create_dot", _float32_dot(builder.create_dot)),
+        (interpreter, "_patch_lang", _patch_once(interpreter._patch_lang)),
+    ]
+    # Kernels rely on infinities, and compute on lanes that they then discard.
+    with _one_at_a_time, np.errstate(all="ignore"), ExitStack() as stack:
+        for fix in fixes:
+            stack.enter_context(mock.patch.object(*fix))
+        kernel[grid](**arguments)
+
+
+def _exact_cast(original: Callable[..., Any]) -> Callable[..., Any]:
+    def cast(builder: Any, source: Any, target: Any, *rounding: Any) -> Any:
+        before, after = _FORMATS.get(source.dtype.scalar.name), _FORMATS.get(target.scalar.name)
+        if not (before or after):
+            return original(builder, source, target, *rounding)
+        values = torch.from_numpy(np.array(source.data))
+        values = (values.view(before[0]) if before else values).float()
+        if after:
+            return type(source)(values.to(after[0]).view(after[1]).numpy(), target.scalar)
+        return builder.cast_impl(type(source)(values.numpy(), tl.float32), target)
+
+    return cast
+
+
+def _float32_dot(original: Callable[..., Any]) -> Callable[..., Any]:
+    def dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
+        a, b = (builder.cast_impl(operand, tl.float32) for operand in (a, b))
+        return original(builder, a, b, *rest)
+
+    return dot
+
+
+def _patch_once(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The interpreter rewrites `tl` at every device function call, which is most of its time."""
+    scopes: list[Any] = []
+
+    def patch(function: Any) -> Any:
+        if not scopes:
+            scopes.append(original(_sees_all_of_the_language))
+            scopes[0].set_attr(tl.tensor, "__index__", lambda x: int(x.handle.data.item()))
+        return scopes[0]
+
+    return patch
+
+
+def _sees_all_of_the_language() -> None:
+    """The interpreter patches the modules that it finds among a function's globals."""
+
+
+_core = tl.core

@@ -1,0 +1,1 @@
+"""Kernels in plain Triton: one source for NVIDIA, AMD and the interpreter."""

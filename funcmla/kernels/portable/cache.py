@@ -1,0 +1,154 @@
+"""Writing rows to pages, and reading them back packed."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from funcmla.kernels.arguments import Paged, Requests, Table, view
+from funcmla.kernels.device.formats import PLAIN, decode, encode, load_scale
+from funcmla.kernels.device.requests import (
+    global_position,
+    load_page,
+    local_len,
+    locate_block,
+    sight_in_table,
+)
+from funcmla.kernels.device.rows import load_rows, offsets, pointers, store_rows, within
+from funcmla.kernels.launch import Launch, Launcher
+from funcmla.kernels.targets import INTERPRETER, Target
+
+COLUMNS = tl.constexpr(64)
+OPTIONS = {"num_warps": 4, "num_stages": 1}
+
+
+@triton.jit
+def _write_part(
+    source, token, pages, rows, kept, cache_scale,
+    WIDTH: tl.constexpr, FIRST: tl.constexpr, FORMAT: tl.constexpr,
+):  # fmt: skip
+    for first in tl.static_range(0, WIDTH, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)
+        values = load_rows(source, token.to(tl.int64) * source.strides[0], kept, columns, WIDTH)
+        if FORMAT != PLAIN:
+            values = encode(tl.div_rn(values.to(tl.float32), load_scale(cache_scale)), FORMAT)
+        tl.store(pointers(pages, rows, FIRST + columns), values, within(kept, columns, WIDTH))
+
+
+@triton.jit
+def append_rows(
+    latent, rope, pages, cache_scale, requests, table, page_size,
+    LATENT: tl.constexpr, ROPE: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    request, first, stop = locate_block(
+        requests.query_start,
+        requests.size,
+        requests.tokens,
+        tl.program_id(0),
+        tl.arange(0, 128),
+        ROWS,
+    )
+    if (first < stop) & (request < requests.size):
+        token = first + tl.arange(0, ROWS)
+        position = token + sight_in_table(requests, request, stop, table.capacity).shift
+        local = local_len(requests, tl.maximum(position, 0))
+        kept = (
+            (token < stop)
+            & (global_position(requests, local) == position)
+            & (local < table.capacity)
+        )
+        # A page number out of range is skipped: clamping it would overwrite another's rows.
+        entries = table.entries + (table.first_row + request).to(tl.int64) * table.stride
+        page = tl.load(entries + local // page_size, kept, -1)
+        kept &= (page >= 0) & (page < table.pages)
+        rows = offsets(pages, page, local % page_size)
+        _write_part(latent, token, pages, rows, kept, cache_scale, LATENT, 0, FORMAT)
+        _write_part(rope, token, pages, rows, kept, cache_scale, ROPE, LATENT, FORMAT)
+
+
+@triton.jit
+def gather_rows(
+    pages, cache_scale, requests, table, key_start, keys, page_size, out, positions,
+    WIDTH: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    request, first, stop = locate_block(
+        key_start, requests.size, keys, tl.program_id(0), tl.arange(0, 128), ROWS
+    )
+    if first < stop:
+        index = first + tl.arange(0, ROWS)
+        real = (index < stop) & (request < requests.size)
+        sight = sight_in_table(requests, request, 0, table.capacity)
+        key = index - tl.load(key_start + request) + sight.key_from
+        rows = offsets(pages, load_page(table, request, key // page_size, real), key % page_size)
+        position = tl.where(real, global_position(requests, key + sight.origin), -1)
+        tl.store(positions + index, position.to(tl.int64), index < stop)
+        for first_column in tl.static_range(0, WIDTH, COLUMNS):
+            columns = first_column + tl.arange(0, COLUMNS)
+            values = load_rows(pages, rows, real, columns, WIDTH)
+            if FORMAT != PLAIN:
+                values = decode(values, tl.float32, FORMAT) * load_scale(cache_scale)
+            store_rows(out.base, index, index < stop, columns, values, WIDTH)
+
+
+def _rows_per_program(target: Target) -> int:
+    return 128 if target == INTERPRETER else 16
+
+
+def append(
+    launch: Launcher,
+    target: Target,
+    cache: Paged,
+    requests: Requests,
+    table: Table,
+    new: tuple[Tensor, Tensor],
+) -> None:
+    rows = _rows_per_program(target)
+    arguments = {
+        "latent": view(new[0]),
+        "rope": view(new[1]),
+        "pages": view(cache.pages.view(torch.uint8) if cache.format else cache.pages),
+        "cache_scale": cache.scale,
+        "requests": requests,
+        "table": table,
+        "page_size": cache.pages.shape[1],
+        "LATENT": cache.latent,
+        "ROPE": cache.rope,
+        "FORMAT": cache.format,
+        "ROWS": rows,
+    }
+    launch(Launch(append_rows, (requests.tokens // rows + requests.size, 1), arguments, OPTIONS))
+
+
+def gather(
+    launch: Launcher,
+    target: Target,
+    cache: Paged,
+    requests: Requests,
+    table: Table,
+    key_start: Tensor,
+    keys: int,
+    dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:
+    """`keys` rows as `dtype`, or as stored if that is None, and their positions."""
+    pages, rows = cache.pages, _rows_per_program(target)
+    if dtype is None and cache.format:
+        pages = pages.view(torch.uint8)
+    out = pages.new_empty((keys, pages.shape[2]), dtype=dtype)
+    positions = pages.new_empty(keys, dtype=torch.int64)
+    arguments = {
+        "pages": view(pages),
+        "cache_scale": cache.scale,
+        "requests": requests,
+        "table": table,
+        "key_start": key_start,
+        "keys": keys,
+        "page_size": pages.shape[1],
+        "out": view(out),
+        "positions": positions,
+        "WIDTH": pages.shape[2],
+        "FORMAT": 0 if dtype is None else cache.format,
+        "ROWS": rows,
+    }
+    if keys:
+        launch(Launch(gather_rows, (keys // rows + requests.size + 1, 1), arguments, OPTIONS))
+    return out, positions

@@ -1,0 +1,134 @@
+"""Absorbed attention over pages: every head reads the same rows, as keys and as values."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from funcmla.kernels.arguments import view
+from funcmla.kernels.decode_call import Decode, launch_split
+from funcmla.kernels.device.decode_work import begin_walk, next_piece, walking
+from funcmla.kernels.device.formats import PLAIN, decode, load_scale
+from funcmla.kernels.device.requests import load_page, visible_keys
+from funcmla.kernels.device.rows import load_rows, offsets, store_rows
+from funcmla.kernels.device.softmax import FLOOR, LOG2_E, softmax_end, softmax_step
+from funcmla.kernels.launch import Launch, Launcher
+from funcmla.kernels.targets import Target
+from funcmla.kernels.tiles import decode_tile, padded
+
+STREAMED_COLUMNS = tl.constexpr(32)
+
+
+@triton.jit
+def _pages_at(table, piece, at, stop, PAGE: tl.constexpr, KEYS: tl.constexpr):
+    """The page of a tile's keys: one number if the tile lies in one page."""
+    key = at if PAGE % KEYS == 0 else at + tl.arange(0, KEYS)
+    return load_page(table, piece.request, key // PAGE, key < stop)
+
+
+@triton.jit
+def _streamed_scores(
+    scores, q, q_rows, q_live, pages, rows, live,
+    WIDTH: tl.constexpr, FIRST: tl.constexpr, FORMAT: tl.constexpr,
+):  # fmt: skip
+    """For rows too wide to hold: a few columns at a time, with the queries read again."""
+    for first in range(0, WIDTH, STREAMED_COLUMNS):
+        columns = first + tl.arange(0, STREAMED_COLUMNS)
+        query = load_rows(q, q_rows, q_live, columns, WIDTH)
+        keys = decode(load_rows(pages, rows, live, columns, WIDTH, FIRST), query.dtype, FORMAT)
+        scores = tl.dot(query, keys.T, scores, input_precision="ieee")
+    return scores
+
+
+@triton.jit
+def paged_decode(
+    q_latent, q_rope, pages, cache_scale, requests, table, split, partial, out, lse, scale,
+    LATENT: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, FORMAT: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, ROPE_COLUMNS: tl.constexpr,
+    STREAMED: tl.constexpr,
+):  # fmt: skip
+    dtype: tl.constexpr = q_latent.base.dtype.element_ty
+    stored_scale = 1.0 if FORMAT == PLAIN else load_scale(cache_scale)
+    scale *= stored_scale * LOG2_E
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    walk = begin_walk(requests, table, split, tl.arange(0, 256), ROWS, KEYS)
+    while walking(walk, requests, split):
+        piece, walk = next_piece(walk, requests, table, split, ROWS, KEYS)
+        if piece.tiles > 0:
+            row, q_live = piece.first_row + tl.arange(0, ROWS), tl.arange(0, ROWS) < piece.rows
+            token, head = row // requests.heads, row % requests.heads
+            limit = visible_keys(requests, piece.sight, token)
+            latent_rows, rope_rows = offsets(q_latent, token, head), offsets(q_rope, token, head)
+            if not STREAMED:
+                query = load_rows(q_latent, latent_rows, q_live, columns, LATENT)
+                if ROPE:
+                    query_rope = load_rows(
+                        q_rope, rope_rows, q_live, tl.arange(0, ROPE_COLUMNS), ROPE
+                    )
+
+            top, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
+            sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+            stop = tl.minimum(piece.first_key + piece.tiles * KEYS, piece.sight.key_to)
+            page = _pages_at(table, piece, piece.first_key, stop, PAGE, KEYS)
+            for at in range(piece.first_key, stop, KEYS):
+                key = at + tl.arange(0, KEYS)
+                in_page = at % PAGE + tl.arange(0, KEYS) if PAGE % KEYS == 0 else key % PAGE
+                rows, live = (
+                    offsets(pages, page, in_page),
+                    (key >= piece.sight.key_from) & (key < stop),
+                )
+                # The loop carries the next page number, so that tile loads never wait for the table.
+                page = _pages_at(table, piece, at + KEYS, stop, PAGE, KEYS)
+                latent = decode(load_rows(pages, rows, live, columns, LATENT), dtype, FORMAT)
+                scores = tl.zeros([ROWS, KEYS], tl.float32)
+                if STREAMED:
+                    scores = _streamed_scores(
+                        scores, q_latent, latent_rows, q_live, pages, rows, live, LATENT, 0, FORMAT
+                    )
+                    scores = _streamed_scores(
+                        scores, q_rope, rope_rows, q_live, pages, rows, live, ROPE, LATENT, FORMAT
+                    )
+                else:
+                    if ROPE:
+                        rope = load_rows(
+                            pages, rows, live, tl.arange(0, ROPE_COLUMNS), ROPE, LATENT
+                        )
+                        rope = decode(rope, dtype, FORMAT)
+                        scores = tl.dot(query_rope, rope.T, scores, input_precision="ieee")
+                    scores = tl.dot(query, latent.T, scores, input_precision="ieee")
+                visible = live[None, :] & (key[None, :] < limit[:, None])
+                scores = tl.where(visible, scores, -float("inf"))
+                weights, shrink, top, total = softmax_step(scores, scale, top, total)
+                sums = tl.dot(
+                    weights.to(dtype), latent, sums * shrink[:, None], input_precision="ieee"
+                )
+
+            norm, row_lse = softmax_end(top, total)
+            result = sums * (norm * stored_scale)[:, None]
+            if piece.slot < 0:
+                store_rows(out.base, row, q_live, columns, result, LATENT)
+                tl.store(lse + row, row_lse, q_live)
+            else:
+                in_slot = piece.slot * ROWS + tl.arange(0, ROWS)
+                store_rows(partial.base, in_slot, q_live, columns, result, LATENT)
+                tl.store(split.lse + in_slot, row_lse, q_live)
+
+
+def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:
+    cache = call.cache
+    tile = decode_tile(
+        target, padded(call.rows), cache.latent, cache.rope, call.q_latent.element_size()
+    )
+    columns = tile.columns or padded(cache.latent)
+    arguments = {
+        "pages": view(cache.pages),
+        "cache_scale": cache.scale,
+        "FORMAT": cache.format,
+        "ROWS": tile.rows,
+        "KEYS": tile.keys,
+        "COLUMNS": columns,
+        "ROPE_COLUMNS": padded(cache.rope),
+        "STREAMED": tile.columns > 0,
+    }
+    across = -(-cache.latent // columns)
+    grid = target.cores * tile.per_core, across
+    return launch_split(launch, call, Launch(paged_decode, grid, arguments, tile.options))

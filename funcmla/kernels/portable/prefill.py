@@ -1,0 +1,132 @@
+"""Expanded attention over ragged, packed keys, with a state carried in and out."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from funcmla.kernels.arguments import view
+from funcmla.kernels.device.prefill_work import find_block, finish_rows, has_work
+from funcmla.kernels.device.requests import visible_keys
+from funcmla.kernels.device.rows import load_rows, offsets, store_rows
+from funcmla.kernels.device.softmax import FLOOR, LOG2_E, softmax_step
+from funcmla.kernels.launch import Launch, Launcher
+from funcmla.kernels.prefill_call import Prefill, programs, shared_arguments
+from funcmla.kernels.targets import Target
+from funcmla.kernels.tiles import Tile, padded, prefill_tile
+
+
+@triton.jit
+def _load_part(tensor, index, head, live, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    return load_rows(tensor, offsets(tensor, index, head), live, tl.arange(0, COLUMNS), WIDTH)
+
+
+@triton.jit
+def _attend_tiles(
+    state, query, query_rope, k_content, k_rope, value, packed, block, limit, start, stop, scale,
+    CONTENT: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+):  # fmt: skip
+    top, total, sums = state
+    group, rope_group = block.head // packed.content_heads, block.head // packed.rope_heads
+    for at in range(start, stop, KEYS):
+        key = at + tl.arange(0, KEYS)
+        index, live = block.key_base + key, key < stop if MASKED else tl.full([KEYS], 1, tl.int1)
+        keys = (
+            _load_part(k_content, index, group, live, CONTENT, query.shape[1]) if CONTENT else None
+        )
+        scores = tl.zeros([sums.shape[0], KEYS], tl.float32)
+        if CONTENT:
+            scores = tl.dot(query, keys.T, scores, input_precision="ieee")
+        if ROPE:
+            rope = _load_part(k_rope, index, rope_group, live, ROPE, query_rope.shape[1])
+            scores = tl.dot(query_rope, rope.T, scores, input_precision="ieee")
+        if MASKED:
+            scores = tl.where(key[None, :] < limit[:, None], scores, -float("inf"))
+        weights, shrink, top, total = softmax_step(scores, scale, top, total)
+        values = _load_part(value, index, group, live, VALUE, sums.shape[1])
+        sums = tl.dot(
+            weights.to(values.dtype), values, sums * shrink[:, None], input_precision="ieee"
+        )
+    return top, total, sums
+
+
+@triton.jit
+def ragged_prefill(
+    q_content, q_rope, k_content, k_rope, value, requests, packed, out, wide, lse,
+    resumes, stays_wide, scale,
+    CONTENT: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
+    CONTENT_COLUMNS: tl.constexpr, ROPE_COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    block = find_block(requests, packed, tl.arange(0, 128), ROWS)
+    if has_work(block, resumes, stays_wide):
+        token, live = block.first_token + tl.arange(0, ROWS), tl.arange(0, ROWS) < block.rows
+        head, limit = block.head, visible_keys(requests, block.sight, token)
+        query = (
+            _load_part(q_content, token, head, live, CONTENT, CONTENT_COLUMNS) if CONTENT else None
+        )
+        query_rope = _load_part(q_rope, token, head, live, ROPE, ROPE_COLUMNS) if ROPE else None
+        state = (
+            tl.full([ROWS], FLOOR, tl.float32),
+            tl.zeros([ROWS], tl.float32),
+            tl.zeros([ROWS, VALUE_COLUMNS], tl.float32),
+        )
+        unmasked = block.seen_by_all // KEYS * KEYS
+        state = _attend_tiles(
+            state, query, query_rope, k_content, k_rope, value, packed, block, limit,
+            0, unmasked, scale * LOG2_E, CONTENT, ROPE, VALUE, KEYS, MASKED=False,
+        )  # fmt: skip
+        top, total, sums = _attend_tiles(
+            state, query, query_rope, k_content, k_rope, value, packed, block, limit,
+            unmasked, block.seen_by_any, scale * LOG2_E, CONTENT, ROPE, VALUE, KEYS, MASKED=True,
+        )  # fmt: skip
+        row, columns = token.to(tl.int64) * requests.heads + head, tl.arange(0, VALUE_COLUMNS)
+        result, row_lse = finish_rows(
+            sums, top, total, wide, lse, row, live, columns, resumes, VALUE
+        )
+        # Several warps may hold one row, and all must have read its carried LSE.
+        tl.debug_barrier()
+        tl.store(lse + row, row_lse, live)
+        if stays_wide:
+            store_rows(wide.base, row, live, columns, result, VALUE)
+        else:
+            store_rows(out.base, row, live, columns, result, VALUE)
+
+
+def _cheapest_split(content: int, rope: int) -> tuple[int, int]:
+    """Keys given whole are held as two powers of two, if that is narrower: 192 as 128 + 64."""
+    first = padded(content) // 2
+    if rope or first + padded(content - first) >= padded(content):
+        return content, rope
+    return first, content - first
+
+
+def tile_for(target: Target, content: int, rope: int, value: int, itemsize: int) -> Tile | None:
+    key_width = sum(map(padded, _cheapest_split(content, rope)))
+    return prefill_tile(target, key_width, padded(value), itemsize)
+
+
+def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Tensor]:
+    content, rope = widths = _cheapest_split(call.q_content.shape[2], call.q_rope.shape[2])
+    if rope != call.q_rope.shape[2]:
+        parts = (*call.q_content.split(widths, -1), *call.k_content.split(widths, -1))
+        call = Prefill(*parts, *call[4:])  # type: ignore[call-arg]
+    tile = tile_for(target, content, rope, call.value.shape[2], call.value.element_size())
+    assert tile is not None
+    arguments, state = shared_arguments(call)
+    arguments |= {
+        "q_content": view(call.q_content),
+        "q_rope": view(call.q_rope),
+        "k_content": view(call.k_content),
+        "k_rope": view(call.k_rope),
+        "value": view(call.value),
+        "CONTENT": content,
+        "ROPE": rope,
+        "CONTENT_COLUMNS": padded(content),
+        "ROPE_COLUMNS": padded(rope),
+        "VALUE_COLUMNS": padded(call.value.shape[2]),
+        "ROWS": tile.rows,
+        "KEYS": tile.keys,
+    }
+    launch(Launch(ragged_prefill, (programs(call, tile.rows), 1), arguments, tile.options))
+    return state

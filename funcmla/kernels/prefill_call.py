@@ -1,0 +1,65 @@
+"""What the portable and the Hopper prefill kernels are both given."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcmla.kernels.arguments import Requests, view
+from funcmla.kernels.device.prefill_work import Packed
+
+# About half of a data-centre GPU's L2.
+KEYS_IN_L2 = 32 * 2**20
+
+
+class Prefill(NamedTuple):
+    """Queries are `[tokens, heads, width]`; keys and values are `[keys, groups, width]`."""
+
+    q_content: Tensor
+    q_rope: Tensor
+    k_content: Tensor
+    k_rope: Tensor
+    value: Tensor
+    key_start: Tensor
+    requests: Requests
+    scale: float
+    carry: tuple[Tensor, Tensor] | None  # a contiguous float32 state, which is overwritten
+    dtype: torch.dtype
+
+
+def programs(call: Prefill, rows: int) -> int:
+    requests = call.requests
+    return (requests.tokens // rows + requests.size + 1) * requests.heads
+
+
+def shared_arguments(call: Prefill) -> tuple[dict[str, Any], tuple[Tensor, Tensor]]:
+    """The arguments that do not depend on the kernel, and the state that it will fill.
+
+    Whether a state comes in, and whether it stays in float32, are decided at run time: one
+    compiled kernel serves a prompt of one chunk and of many.
+    """
+    requests, (keys, groups, width) = call.requests, call.value.shape
+    shape, stays_wide = (requests.tokens, requests.heads, width), call.dtype == torch.float32
+    wide, lse = call.carry or (
+        call.value.new_empty(shape if stays_wide else (0, *shape[1:]), dtype=torch.float32),
+        call.value.new_empty(shape[:2], dtype=torch.float32),
+    )
+    out = call.value.new_empty((0, *shape[1:]) if stays_wide else shape)
+    per_head = (
+        keys // max(requests.size, 1) * (call.k_content.shape[2] + width) * out.element_size()
+    )
+    fitting = min(requests.heads, KEYS_IN_L2 // max(per_head, 1))
+    band = next((n for n in range(fitting, 1, -1) if requests.heads % n == 0), 1)
+    sharing = requests.heads // groups, requests.heads // call.k_rope.shape[1]
+    arguments = {
+        "requests": requests,
+        "packed": Packed(call.key_start, keys, band, *sharing),
+        "out": view(out),
+        "wide": view(wide),
+        "lse": lse,
+        "resumes": int(call.carry is not None),
+        "stays_wide": int(stays_wide),
+        "scale": call.scale,
+        "VALUE": width,
+    }
+    return arguments, (wide if stays_wide else out, lse)

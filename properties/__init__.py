@@ -1,0 +1,1 @@
+"""The laws, applied to every composition and backend."""
