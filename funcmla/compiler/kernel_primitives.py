@@ -159,7 +159,6 @@ class KernelPrimitives(Primitives):
         if self._declines(obstacle):
             return super().merge(states, dtype)
         merged, rest = states[0], [(out[None], lse[None]) for out, lse in states[1:]]
-        # A lone state is merged with none, which still rewrites its empty rows.
         for stack in (rest := rest or [(merged.out[None][:0], merged.lse[None][:0])]):
             rounded = dtype if stack is rest[-1] else torch.float32
             merged = State(*merge.merge(self.launch, merged, stack, rounded))

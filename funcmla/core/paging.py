@@ -32,7 +32,7 @@ def slots(batch: Batch, page_size: int) -> Int64[Tensor, " tokens"]:
     """Each token's page × page_size + row, or -1 for padding and other ranks' tokens."""
     checks.instance("batch", batch, Batch)
     page_size = checks.integer("page_size", page_size, 1)
-    _check_table(batch, page_size, pages=2**31)
+    _check_table(batch, page_size, pages=2**31 - 1)
     table, position = batch.block_table, batch.positions
     if not table.numel():
         return torch.full_like(position, -1)

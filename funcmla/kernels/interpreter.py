@@ -32,6 +32,8 @@ def run(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
         (builder, "cast_impl", _exact_cast(builder.cast_impl)),
         (builder, "create_fp_to_fp", _exact_cast(builder.create_fp_to_fp)),
         (builder, "create_dot", _float32_dot(builder.create_dot)),
+        # Overflow checks are most of an integer operation's time, and only debug mode reads them.
+        (interpreter.TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
         (interpreter, "_patch_lang", _patch_once(interpreter._patch_lang)),
     ]
     # Kernels rely on infinities, and compute on lanes that they then discard.
@@ -39,6 +41,11 @@ def run(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
         for fix in fixes:
             stack.enter_context(mock.patch.object(*fix))
         kernel[grid](**arguments)
+
+
+# CPython maps and unmaps memory whenever calls cross the end of a block of its stack, which can
+# triple the interpreter's time. One large frame starts a block with room for all the calls below it.
+run.__code__ = run.__code__.replace(co_stacksize=70_000)
 
 
 def _exact_cast(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ from funcmla.kernels.device.rows import load_rows, offsets, pointers, store_rows
 from funcmla.kernels.launch import Launch, Launcher
 from funcmla.kernels.targets import INTERPRETER, Target
 
-COLUMNS = tl.constexpr(64)
+COLUMNS = tl.constexpr(256)
 OPTIONS = {"num_warps": 4, "num_stages": 1}
 
 

@@ -27,9 +27,10 @@ def merge_states(
     result_lse = tl.load(at_lse, live, -float("inf"))
     at = offsets(rest, token, head)
     at_lse = rest_lse + token * rest_lse_strides[1] + head * rest_lse_strides[2]
-    for _ in range(count):
-        values = load_rows(rest, at, live, columns, VALUE).to(tl.float32)
-        other_lse = tl.load(at_lse, live, -float("inf"))
+    # With no other state, merging an empty one still rewrites the first's empty rows.
+    for _ in range(tl.maximum(count, 1)):
+        values = load_rows(rest, at, live & (count > 0), columns, VALUE).to(tl.float32)
+        other_lse = tl.load(at_lse, live & (count > 0), -float("inf"))
         result, result_lse = merge_pair(result, result_lse, values, other_lse)
         at, at_lse = at + rest.strides[0], at_lse + rest_lse_strides[0]
     store_rows(out.base, row, live, columns, result, VALUE)

@@ -1,0 +1,1 @@
+"""funcmla against other MLA kernels: `python -m benchmarks --help`."""
