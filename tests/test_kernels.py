@@ -106,3 +106,16 @@ def test_varlen_attention_aligns_bottom_right(backend, device, causal, width, va
         out[tokens] = torch.einsum("hqk,khv->qhv", scores.softmax(-1).nan_to_num(), values)
         lse[tokens] = scores.logsumexp(-1).T
     assert_equal_states(state, (out, lse))
+
+
+@pytest.mark.parametrize("cores", [2, 5, 12, 40])
+def test_decode_is_right_however_many_cores_share_the_keys(monkeypatch, device, cores):
+    from funcmla.compiler import backends
+
+    ops = backends.choose("triton", torch.empty(0, device=device))
+    monkeypatch.setattr(ops, "target", ops.target._replace(cores=cores))
+    for seq_lens in [(2600,), (700, 20, 640), (130, 131)]:
+        case = Case((1,) * len(seq_lens), seq_lens, 3, Widths(40, 8, 0, 1), 16, absorbed=True)
+        values = case.values(F32, device)
+        state = fm.jit(fm.attention(case.scale), backend="triton")(*case.inputs(values=values))
+        assert_equal_states(state, case.expected(values))

@@ -24,15 +24,8 @@ class Step:
     def __str__(self) -> str:
         cost = f"{_scaled(self.flops, 'FLOP')}, " * (self.flops > 0) + _scaled(self.bytes, "B")
         lines = [f"{self.name:<8} {self.backend:<7} {self.what}; {cost}"]
-        for launch in self.launches:
-            sizes = {"ROWS": "rows", "KEYS": "keys"}
-            tile = " × ".join(
-                f"{launch.arguments[k]} {v}" for k, v in sizes.items() if k in launch.arguments
-            )
-            lines.append(
-                f"{'':<17}{launch.name}: tiles of {tile}, {launch.grid[0] * launch.grid[1]} programs"
-            )
-        return "\n".join(lines + [f"{'':<17}{note}" for note in self.notes])
+        details = [*map(_describe, self.launches), *self.notes]
+        return "\n".join(lines + [" " * 17 + detail for detail in details])
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,6 +64,13 @@ class Lowered:
         return "\n".join(
             [*lines, f"total: {totals}, workspace {_scaled(self.workspace_bytes, 'B')}"]
         )
+
+
+def _describe(launch: Any) -> str:
+    sizes = [(launch.arguments.get(name.upper()), name) for name in ("rows", "keys")]
+    tile = " × ".join(f"{size} {name}" for size, name in sizes if size)
+    programs = f"{launch.name}: {launch.grid[0] * launch.grid[1]} programs"
+    return f"{programs}, tiles of {tile}" if tile else programs
 
 
 def _paragraphs(steps: tuple[Step, ...]) -> list[str]:

@@ -73,5 +73,6 @@ class Split(NamedTuple):
 
     parts: int
     lanes: int
+    rows: int  # to a block, and so to a slot
     records: Tensor  # int32 [2 * programs, 4]
-    lse: Tensor  # [2 * programs, ROWS]
+    lse: Tensor  # [2 * programs, rows]

@@ -9,6 +9,8 @@ from torch import Tensor
 from funcmla.kernels.arguments import Paged, Requests, Split, Table, view
 from funcmla.kernels.launch import Launch, Launcher
 from funcmla.kernels.portable.combine import combine
+from funcmla.kernels.targets import Target
+from funcmla.kernels.tiles import padded
 
 
 class Decode(NamedTuple):
@@ -34,7 +36,7 @@ def _lanes(blocks: int, programs: int) -> int:
     return max(range(1, min(blocks, programs, 8) + 1), key=usefulness)
 
 
-def launch_split(launch: Launcher, call: Decode, decode: Launch) -> tuple[Tensor, Tensor]:
+def launch_split(launch: Launcher, target: Target, call: Decode, decode: Launch) -> tuple[Tensor, Tensor]:
     """Adds the shared arguments to a decode kernel's own, runs it, and then `combine`."""
     requests, latent, rows = call.requests, call.cache.latent, decode.arguments["ROWS"]
     lanes = _lanes(-(-call.rows // rows), decode.grid[0])
@@ -43,12 +45,11 @@ def launch_split(launch: Launcher, call: Decode, decode: Launch) -> tuple[Tensor
     lse = out.new_empty((requests.tokens, requests.heads), dtype=torch.float32)
     records = lse.new_empty((2 * programs, 4), dtype=torch.int32)
     results = {
-        "split": Split(programs // lanes, lanes, records, lse.new_empty((2 * programs, rows))),
+        "split": Split(programs // lanes, lanes, rows, records, lse.new_empty((2 * programs, rows))),
         "partial": view(lse.new_empty((2 * programs * rows, latent))),
         "out": view(out),
         "lse": lse,
         "LATENT": latent,
-        "ROWS": rows,
     }
     inputs = {
         "q_latent": view(call.q_latent),
@@ -62,5 +63,8 @@ def launch_split(launch: Launcher, call: Decode, decode: Launch) -> tuple[Tensor
     arguments = decode.arguments | inputs | results
     launch(Launch(decode.kernel, (programs, decode.grid[1]), arguments, decode.options))
     helpers = -(-min(rows, call.rows) // 8)
-    launch(Launch(combine, (2 * programs, helpers), results, {"num_warps": 4, "num_stages": 1}))
+    early = {"launch_pdl": True} if target.launches_early else {}
+    arguments = results | {"COLUMNS": padded(latent), "EARLY": bool(early)}
+    options = {"num_warps": 4, "num_stages": 1} | early
+    launch(Launch(combine, (2 * programs, helpers), arguments, options))
     return out, lse

@@ -34,12 +34,13 @@ def run(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
         (builder, "create_dot", _float32_dot(builder.create_dot)),
         # Overflow checks are most of an integer operation's time, and only debug mode reads them.
         (interpreter.TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
+        (tl.constexpr, "__rmod__", lambda self, other: other % self.value),
         (interpreter, "_patch_lang", _patch_once(interpreter._patch_lang)),
     ]
     # Kernels rely on infinities, and compute on lanes that they then discard.
     with _one_at_a_time, np.errstate(all="ignore"), ExitStack() as stack:
         for fix in fixes:
-            stack.enter_context(mock.patch.object(*fix))
+            stack.enter_context(mock.patch.object(*fix, create=True))
         kernel[grid](**arguments)
 
 

@@ -15,6 +15,11 @@ class Target(NamedTuple):
     def amd(self) -> bool:
         return self.name.startswith("gfx")
 
+    @property
+    def launches_early(self) -> bool:
+        """Whether a kernel can be launched before the one that it depends on has ended."""
+        return self.name.startswith("sm_") and int(self.name[3:]) >= 90
+
     def converts(self, float8: torch.dtype) -> bool:
         """Whether the hardware widens this format. Otherwise kernels decode its bytes."""
         if self.name.startswith("sm_"):

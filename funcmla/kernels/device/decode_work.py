@@ -14,6 +14,7 @@ import triton.language as tl
 from funcmla.kernels.device.requests import ceil_div, query_range, sight_in_table
 
 START_UP = tl.constexpr(2)  # in tiles: loading an item's queries and storing its result
+SPLITTING = tl.constexpr(6)  # in tiles: what partial results and their merging cost a call
 
 
 class Walk(NamedTuple):
@@ -24,6 +25,7 @@ class Walk(NamedTuple):
     group: Any
     share: Any
     total: Any
+    least: Any  # shorter items are padded to this
 
 
 class Piece(NamedTuple):
@@ -49,14 +51,36 @@ def _measure(requests, request, table, split, ROWS: tl.constexpr, KEYS: tl.const
 
 
 @triton.jit
-def _costs(requests, request, table, split, ROWS: tl.constexpr, KEYS: tl.constexpr):
-    _, _, _, groups, tiles = _measure(requests, request, table, split, ROWS, KEYS)
-    return groups.to(tl.int64) * (tiles + START_UP)
+def _record(split, slot):
+    return split.records + 4 * slot
 
 
 @triton.jit
-def _record(split, slot):
-    return split.records + 4 * slot
+def _tally(total, items, longest, other_total, other_items, other_longest):
+    return total + other_total, items + other_items, tl.maximum(longest, other_longest)
+
+
+@triton.jit
+def _cut(requests, table, split, probes, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """The length of a share, of the line, and that to which every item is padded."""
+    items, longest = tl.program_id(0) * 0, tl.program_id(0) * 0
+    total = items.to(tl.int64)
+    for first in range(0, requests.size + 1, probes.shape[0]):
+        _, _, _, groups, tiles = _measure(requests, first + probes, table, split, ROWS, KEYS)
+        spans = tl.where(groups > 0, tiles + START_UP, 0)
+        block = tl.reduce((groups.to(tl.int64) * spans, groups, spans), 0, _tally)
+        total, items, longest = _tally(total, items, longest, block[0], block[1], block[2])
+    share = tl.maximum(ceil_div(total, split.parts), 1)
+    # Items of about one length are cheaper to pad, so that no share straddles two of them.
+    cuts = tl.maximum(split.parts // tl.maximum(items, 1), 1)
+    aligned = ceil_div(items, split.parts).to(tl.int64) * ceil_div(longest, cuts)
+    pad = (items > 0) & (aligned <= share + tl.where(cuts == 1, SPLITTING, START_UP // 2))
+    span = ceil_div(longest, cuts) * cuts
+    return (
+        tl.where(pad, aligned, share),
+        tl.where(pad, items.to(tl.int64) * span, total),
+        tl.where(pad, span, 0),
+    )
 
 
 @triton.jit
@@ -65,22 +89,25 @@ def begin_walk(requests, table, split, probes, ROWS: tl.constexpr, KEYS: tl.cons
     program = tl.program_id(0)
     tl.store(_record(split, 2 * program) + 3, 0)
     tl.store(_record(split, 2 * program + 1) + 3, 0)
-    zero = (program * 0).to(tl.int64)
-    total = zero
-    for first in range(0, requests.size + 1, probes.shape[0]):
-        total += tl.sum(_costs(requests, first + probes, table, split, ROWS, KEYS), 0)
-    share = tl.maximum(ceil_div(total, split.parts), 1)
+    share, total, least = _cut(requests, table, split, probes, ROWS, KEYS)
     begin = program // split.lanes * share
-    request, at, passed, first = program * 0, zero, zero, program * 0
+    request, first, at, passed = program * 0, program * 0, share * 0, share * 0
     while (passed <= begin) & (first <= requests.size):
-        costs = _costs(requests, first + probes, table, split, ROWS, KEYS)
-        ends = passed + tl.cumsum(costs, 0)
-        request += tl.sum((ends <= begin).to(tl.int32), 0)
-        at = tl.maximum(at, tl.max(tl.where(ends <= begin, ends, 0), 0))
-        passed, first = tl.max(ends, 0), first + probes.shape[0]
+        _, _, _, groups, tiles = _measure(requests, first + probes, table, split, ROWS, KEYS)
+        costs = groups.to(tl.int64) * tl.maximum(tiles + START_UP, least)
+        before = passed + tl.cumsum(costs, 0) <= begin
+        block = tl.reduce((tl.where(before, costs, 0), before.to(tl.int32), costs), 0, _add)
+        at, request, passed = at + block[0], request + block[1], passed + block[2]
+        first += probes.shape[0]
     _, _, _, _, tiles = _measure(requests, request, table, split, ROWS, KEYS)
-    group = (begin - at) // (tiles + START_UP)
-    return Walk(at + group * (tiles + START_UP), request, group.to(tl.int32), share, total)
+    span = tl.maximum(tiles + START_UP, least)
+    group = (begin - at) // span
+    return Walk(at + group * span, request, group.to(tl.int32), share, total, least)
+
+
+@triton.jit
+def _add(a, b, c, x, y, z):
+    return a + x, b + y, c + z
 
 
 @triton.jit
@@ -114,9 +141,9 @@ def next_piece(walk, requests, table, split, ROWS: tl.constexpr, KEYS: tl.conste
     first_key = (sight.key_from // KEYS + first_tile) * KEYS
     piece = Piece(walk.request, first_row, rows, first_key, count, slot, sight)
     more = walk.group + 1 < groups
-    at = walk.at + tl.where(groups > 0, tiles + START_UP, 0)
+    at = walk.at + tl.where(groups > 0, tl.maximum(tiles + START_UP, walk.least), 0)
     request, group = walk.request + tl.where(more, 0, 1), tl.where(more, walk.group + 1, 0)
-    return piece, Walk(at, request, group, walk.share, walk.total)
+    return piece, Walk(at, request, group, walk.share, walk.total, walk.least)
 
 
 @triton.jit

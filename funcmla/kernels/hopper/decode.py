@@ -321,4 +321,4 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
     }
     call = call._replace(q_latent=_copyable(call.q_latent), q_rope=_copyable(call.q_rope))
     options = {"num_warps": 4, "maxnreg": 128}
-    return launch_split(launch, call, Launch(paged_decode, (target.cores, 1), arguments, options))
+    return launch_split(launch, target, call, Launch(paged_decode, (target.cores, 1), arguments, options))

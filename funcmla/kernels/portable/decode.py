@@ -131,4 +131,4 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
     }
     across = -(-cache.latent // columns)
     grid = target.cores * tile.per_core, across
-    return launch_split(launch, call, Launch(paged_decode, grid, arguments, tile.options))
+    return launch_split(launch, target, call, Launch(paged_decode, grid, arguments, tile.options))
