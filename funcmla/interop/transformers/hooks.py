@@ -1,0 +1,142 @@
+"""What happens before and after a patched decoder's forward."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache
+
+from funcmla.interop.transformers.attention import Forward
+from funcmla.interop.transformers.cache import PagedCache, check_cache, make_paged
+from funcmla.interop.transformers.history import History
+from funcmla.interop.transformers.models import attention_modules
+from funcmla.interop.transformers.options import IMPLEMENTATION, Options
+from funcmla.interop.transformers.step import Step
+from funcmla.interop.transformers.table import Mask, PageTable
+
+Arguments = dict[str, Any]
+
+# transformers renamed this argument, and later releases take both names.
+CACHE_NAMES = ("cache", "past_key_values")
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def begin_forward(
+    decoder: Any, args: tuple[Any, ...], kwargs: Arguments
+) -> tuple[tuple[()], Arguments] | None:
+    """Pages the cache, and plans the step that every layer will run."""
+    if decoder.config._attn_implementation != IMPLEMENTATION:
+        return None
+    if args:
+        kwargs = dict(**dict(zip(_parameters(decoder), args, strict=False)), **kwargs)
+    inputs = [kwargs[key] for key in ("input_ids", "inputs_embeds") if kwargs.get(key) is not None]
+    if len(inputs) != 1:
+        return None  # The model's own error says what is wrong.
+    _check_arguments(decoder, kwargs)
+    options: Options = decoder.funcmla_options
+    requests, new = inputs[0].shape[:2]
+    cache = _cache_of(decoder, kwargs)
+    columns = 0 if cache is None else cache.get_seq_length()
+    real = _read_mask(kwargs.get("attention_mask"), requests, columns, new)
+    past = PageTable.empty(options.page_size, options.shard, requests)
+    history = None
+    if cache is not None:
+        if not isinstance(cache, PagedCache):
+            cache = make_paged(cache, real[:, :columns], len(attention_modules(decoder)), options)
+        history = cache.history
+        if columns:
+            _follow_mask(history, real[:, :columns])
+        else:
+            history.restart(past)
+        past = history.table
+    forward = Forward(options, Step.after(past, real), history)
+    if history is not None:
+        history.in_forward = True
+    return (), {**kwargs, "funcmla_forward": forward}
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def end_forward(decoder: Any, args: tuple[Any, ...], kwargs: Arguments, output: object) -> None:
+    """Counts the new tokens as cached, unless the forward raised and so has no output."""
+    forward = kwargs.get("funcmla_forward")
+    if forward is not None and forward.history is not None:
+        forward.history.in_forward = False
+        if output is not None:
+            forward.history.table = forward.step.table
+
+
+def _parameters(decoder: Any) -> list[str]:
+    return list(inspect.signature(type(decoder).forward).parameters)[1:]
+
+
+def _check_arguments(decoder: Any, kwargs: Arguments) -> None:
+    if kwargs.get("output_attentions", decoder.config.output_attentions):
+        raise ValueError(
+            "funcmla never forms the attention weights, so it cannot honour output_attentions; "
+            'call model.set_attn_implementation("eager") to see them'
+        )
+    if any(kwargs.get(name) is not None for name in ("cu_seq_lens_q", "cu_seq_lens_k")):
+        raise ValueError(
+            "funcmla does not run packed sequences (cu_seq_lens_q, cu_seq_lens_k); "
+            "give each sequence its own row and an attention_mask"
+        )
+
+
+def _cache_of(decoder: Any, kwargs: Arguments) -> DynamicCache | None:
+    """The caller's cache, or if the model would create one, a new one, put in `kwargs`."""
+    given = [kwargs[name] for name in CACHE_NAMES if kwargs.get(name) is not None]
+    if decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled():
+        if given:
+            raise ValueError(
+                "gradient checkpointing runs each layer twice, so it cannot extend a cache; "
+                "pass no cache, or call model.gradient_checkpointing_disable()"
+            )
+        return None
+    if given:
+        return check_cache(given[0])
+    use_cache = kwargs.get("use_cache")
+    if not (decoder.config.use_cache if use_cache is None else use_cache):
+        return None
+    for name in CACHE_NAMES:
+        kwargs.pop(name, None)
+    cache = kwargs[next(filter(CACHE_NAMES.__contains__, _parameters(decoder)))] = DynamicCache()
+    return cache
+
+
+def _read_mask(mask: object, requests: int, past: int, new: int) -> Mask:
+    """The padding mask on the host. This is the forward's only wait for the device."""
+    shape = requests, past + new
+    if mask is None:
+        return np.broadcast_to(np.True_, shape)
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        found = f"a {mask.ndim}-D mask" if isinstance(mask, Tensor) else type(mask).__name__
+        raise ValueError(
+            f"attention_mask must be a 2-D padding mask, got {found}; "
+            "funcmla applies the causal mask itself and takes no custom one"
+        )
+    if len(mask) not in (1, requests) or mask.shape[1] < past + new:
+        raise ValueError(
+            f"attention_mask has shape {list(mask.shape)}; for {past} cached and {new} new "
+            f"tokens it must be {list(shape)}"
+        )
+    return np.broadcast_to((mask[:, : past + new] != 0).cpu().numpy(), shape)
+
+
+def _follow_mask(history: History, past: Mask) -> None:
+    """Makes the history hold exactly the tokens that the mask's earlier columns show."""
+    table = history.table
+    if len(past) != len(table.real):
+        raise ValueError(
+            f"the cache holds {len(table.real)} sequences but the input has {len(past)}; "
+            "use cache.batch_repeat_interleave or cache.batch_select_indices first"
+        )
+    if np.array_equal(past, table.real):
+        return
+    if len(revealed := np.argwhere(past & ~table.real)):
+        raise ValueError(
+            f"column {revealed[0, 1]} of row {revealed[0, 0]} was masked earlier, so the cache "
+            "does not hold it; pass an attention_mask that still masks the cached padding"
+        )
+    history.refill(past, ((layer, history.read(layer)) for layer in history.layers))

@@ -1,0 +1,58 @@
+"""Putting funcmla into a model."""
+
+import copy
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+
+from funcmla.interop.transformers.attention import attend, require_causal
+from funcmla.interop.transformers.hooks import begin_forward, end_forward
+from funcmla.interop.transformers.models import attention_modules, dense_decoder
+from funcmla.interop.transformers.options import IMPLEMENTATION, Options
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# On import, so that a patched model also works in the process that unpickles it.
+AttentionInterface.register(IMPLEMENTATION, attend)
+AttentionMaskInterface.register(IMPLEMENTATION, require_causal)
+
+
+def patch(
+    model: Model, *, page_size: int = 64, max_keys: int = 16384, backend: str = "auto"
+) -> Model:
+    """Gives a dense MLA model funcmla's attention and a paged latent cache, and returns it.
+
+    `forward` and `generate` are called as before. Decode reads pages of `page_size` rows in place,
+    and prefill expands at most `max_keys` keys at a time. `backend` is that of `funcmla.mla`.
+
+    Any other model, or a bad option, raises and leaves the model unchanged. Patching again
+    replaces the options; `model.set_attn_implementation("sdpa")` goes back to stock attention.
+    """
+    options = Options(page_size, max_keys, backend)
+    decoder = dense_decoder(model)
+    if not hasattr(decoder, "funcmla_options"):
+        decoder.register_forward_pre_hook(begin_forward, with_kwargs=True)
+        decoder.register_forward_hook(end_forward, with_kwargs=True, always_call=True)
+        for module in attention_modules(decoder):
+            module.expand_kv = partial(_keep_latent, module)
+    _copy_configs(model)
+    decoder.funcmla_options = options
+    decoder.config._attn_implementation = IMPLEMENTATION
+    return model
+
+
+def _keep_latent(module: Any, latent: Tensor, rope: Tensor) -> Any:
+    if module.config._attn_implementation == IMPLEMENTATION:
+        return latent, rope
+    return type(module).expand_kv(module, latent, rope)
+
+
+def _copy_configs(model: nn.Module) -> None:
+    """The choice of attention lives in the config, which other models may share."""
+    copies: dict[int, Any] = {}
+    modules: list[Any] = list(model.modules())
+    for module in modules:
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            module.config = copy.deepcopy(config, copies)

@@ -1,0 +1,109 @@
+"""Which page holds which token: host integers only, shared by all layers."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from funcmla.core.batch import Batch, host_batch
+from funcmla.core.shard import Shard
+
+Mask = NDArray[np.bool_]
+Integers = NDArray[np.int64]
+
+NO_PAGE = -1
+
+
+class Copies(NamedTuple):
+    """Pages whose rows must be duplicated before a new table is used."""
+
+    source: list[int]
+    target: list[int]
+
+
+@dataclass(frozen=True, eq=False)
+class PageTable:
+    """The layout of a padded batch whose real tokens alone are stored.
+
+    Methods return new tables, so a forward that fails leaves its cache as it was. Requests may
+    share a full page, but never the partial page that they write next.
+    """
+
+    page_size: int
+    shard: Shard
+    real: Mask  # [requests, columns]: the padding mask so far
+    lengths: Integers  # [requests]: real tokens, over all ranks
+    pages: NDArray[np.int32]  # [requests, table_width]
+    pool_size: int
+
+    @classmethod
+    def empty(cls, page_size: int, shard: Shard, requests: int = 0) -> "PageTable":
+        real, pages = np.empty((requests, 0), np.bool_), np.empty((requests, 0), np.int32)
+        return cls(page_size, shard, real, np.zeros(requests, np.int64), pages, pool_size=0)
+
+    @property
+    def columns(self) -> int:
+        """The length that transformers counts, which includes padding."""
+        return int(self.real.shape[1])
+
+    @property
+    def span(self) -> int:
+        """The positions under one entry. Each rank stores `page_size` of them."""
+        return self.page_size * self.shard.world
+
+    def batch(self, query_lens: Integers) -> Batch:
+        table = torch.from_numpy(self.pages)
+        return host_batch(query_lens.tolist(), self.lengths.tolist(), table, shard=self.shard)
+
+    def extended(self, real: Mask) -> "PageTable":
+        """With pages for the new columns of `real`, whose earlier columns are this table's."""
+        lengths = self.lengths + real[:, self.columns :].sum(1)
+        held, needed = self._entries(self.lengths), self._entries(lengths)
+        if np.array_equal(held, needed):
+            return replace(self, real=real, lengths=lengths)
+        entry = np.arange(needed.max())
+        pages = np.full((len(lengths), len(entry)), NO_PAGE, np.int32)
+        pages[:, : self.pages.shape[1]] = self.pages
+        fresh = (held[:, None] <= entry) & (entry < needed[:, None])
+        pages[fresh], pool_size = self._free_pages(int(fresh.sum()))
+        return replace(self, real=real, lengths=lengths, pages=pages, pool_size=pool_size)
+
+    def selected(self, requests: Integers) -> tuple["PageTable", Copies]:
+        """These requests, in this order. Repeats share their full pages."""
+        return self._keeping(self.real[requests], self.lengths[requests], self.pages[requests])
+
+    def cropped(self, columns: int) -> tuple["PageTable", Copies]:
+        lengths = self.lengths - self.real[:, columns:].sum(1)
+        return self._keeping(self.real[:, :columns], lengths, self.pages)
+
+    def _keeping(
+        self, real: Mask, lengths: Integers, pages: NDArray[np.int32]
+    ) -> tuple["PageTable", Copies]:
+        entries = self._entries(lengths)
+        entry = np.arange(entries.max(initial=0))
+        pages = np.where(entry < entries[:, None], pages[:, : len(entry)], np.int32(NO_PAGE))
+        kept = replace(self, real=real, lengths=lengths, pages=pages)
+        # Of the requests that end in the same partial page, the first keeps it.
+        partial = np.flatnonzero(lengths % self.span)
+        _, owners = np.unique(pages[partial, entries[partial] - 1], return_index=True)
+        movers = np.delete(partial, owners)
+        source = pages[movers, entries[movers] - 1]
+        target, pool_size = kept._free_pages(len(movers))
+        pages[movers, entries[movers] - 1] = target
+        return replace(kept, pool_size=pool_size), Copies(source.tolist(), target.tolist())
+
+    def _entries(self, lengths: Integers) -> Integers:
+        return -(-lengths // self.span)
+
+    def _free_pages(self, count: int) -> tuple[Integers, int]:
+        """Pages that no request uses, and the size of a pool that has them."""
+        used = np.zeros(self.pool_size + count, np.bool_)
+        used[self.pages[self.pages != NO_PAGE]] = True
+        free = np.flatnonzero(~used)[:count]
+        needed = int(free.max(initial=NO_PAGE)) + 1
+        if needed <= self.pool_size:
+            return free, self.pool_size
+        # Growing by a quarter copies each row a bounded number of times, and wastes little.
+        return free, needed + needed // 4
