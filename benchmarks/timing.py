@@ -14,9 +14,13 @@ def race(calls: dict[str, Callable[[], object]], rounds: int = 15) -> dict[str, 
         graphs[name] = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graphs[name]):
             call()
+    return race_graphs(graphs, rounds)
+
+
+def race_graphs(graphs: dict[str, torch.cuda.CUDAGraph], rounds: int) -> dict[str, float]:
     # Reading, not writing, leaves the L2 without dirty lines for the timed call to pay for.
     evict = torch.ones(64 * 2**20, device="cuda")
-    names, events = list(calls), {name: [] for name in calls}
+    names, events = list(graphs), {name: [] for name in graphs}
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -14,6 +14,7 @@ from funcmla.core.state import State
 from funcmla.core.weights import Weights
 from funcmla.transforms.absorb import absorb
 from funcmla.transforms.chunked import chunked
+from funcmla.transforms.dcp import dcp
 from funcmla.transforms.route import route
 
 __version__ = "0.1.0"
@@ -32,6 +33,7 @@ __all__ = [
     "append",
     "attention",
     "chunked",
+    "dcp",
     "device_batch",
     "gather",
     "host_batch",

@@ -28,6 +28,10 @@ class Setting(NamedTuple):
             options = larger | options
         return strategies.cases(of_page_sizes=self.page_sizes, **options)
 
+    def moving(self, move):
+        """Moved keys form pages of `interleave`, and a GPU would compile decode for each size."""
+        return {"absorbed": False} if move == "keys" and self.device == "cuda" else {}
+
     def assert_equals_oracle(self, f, case, *, on_device=False, **options):
         values = case.values(self.dtype, self.device)
         state = fm.jit(f, backend=self.backend)(*case.inputs(values=values, on_device=on_device))
@@ -36,9 +40,9 @@ class Setting(NamedTuple):
         assert_equal_states(state, case.expected(values, **options))
 
 
-def budgets(case, world=1, interleave=1):
-    """Values of `max_keys` that cut the case into anything from one chunk to about a dozen."""
-    least = max(math.lcm(case.page_size, world * interleave), sum(case.seq_lens) // 12)
+def budgets(case, world=1, interleave=1, chunks=8):
+    """Values of `max_keys` that cut the case into anything from one chunk to about `chunks`."""
+    least = max(math.lcm(case.page_size, world * interleave), sum(case.seq_lens) // chunks)
     return st.integers(least, max(least, sum(case.seq_lens)) + 3)
 
 

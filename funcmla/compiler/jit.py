@@ -1,8 +1,10 @@
 """Compiling an expression."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from funcmla.compiler.backends import check_backend, choose
 from funcmla.compiler.lowered import Lowered
@@ -23,6 +25,9 @@ class Jit(Expression):
 
     def check(self, ops: Primitives, call: Call) -> None:
         self.f.check(self._interpreter(ops, call), call)
+
+    def prefetch(self, ops: Primitives, call: Call) -> Callable[[], Tensor] | None:
+        return self.f.prefetch(self._interpreter(ops, call), call)
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
         return self.f.run(self._interpreter(ops, call), call, carry, dtype)

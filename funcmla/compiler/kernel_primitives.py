@@ -13,7 +13,7 @@ from funcmla.core.call import Call
 from funcmla.core.paging import Gathered, capacity, key_count, key_start
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Keys, Query, Scoring
-from funcmla.core.state import State, empty_state
+from funcmla.core.state import State, empty_state, rows_of
 from funcmla.core.tracing import is_followed
 from funcmla.core.weights import Weights
 from funcmla.kernels.decode_call import Decode
@@ -123,7 +123,7 @@ class KernelPrimitives(Primitives):
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
         if self._declines(self._obstacle(scoring, None, call.dtype)):
             return super().attend_latent(scoring, call, dtype)
-        q, cache, batch, _ = call
+        q, cache, batch = call[:3]
         tokens, heads, _ = shape = call.out_shape
         if not (tokens and capacity(cache, batch) and batch._lengths.count):
             return empty_state(shape, dtype, call.device)
@@ -151,18 +151,20 @@ class KernelPrimitives(Primitives):
         return State(*self._run_best("prefill", prefill.attend, work))
 
     def merge(self, states: tuple[State, ...], dtype: torch.dtype) -> State:
-        obstacle = None
-        if any(is_followed(*state) for state in states):
-            obstacle = "a state needs a gradient"
-        elif any(x.dtype == torch.float64 for state in states for x in state):
-            obstacle = "a state is float64"
-        if self._declines(obstacle):
+        if self._declines(_merge_obstacle(*states)):
             return super().merge(states, dtype)
         merged, rest = states[0], [(out[None], lse[None]) for out, lse in states[1:]]
         for stack in (rest := rest or [(merged.out[None][:0], merged.lse[None][:0])]):
             rounded = dtype if stack is rest[-1] else torch.float32
             merged = State(*merge.merge(self.launch, merged, stack, rounded))
         return merged
+
+    def merge_ranks(self, stack: State, carry: State | None, dtype: torch.dtype) -> State:
+        if self._declines(_merge_obstacle(stack, carry or stack)):
+            return super().merge_ranks(stack, carry, dtype)
+        if carry is None:
+            carry, stack = rows_of(stack, 0), rows_of(stack, slice(1, None))
+        return State(*merge.merge(self.launch, carry, stack, dtype))
 
     def _run_best(
         self, name: str, portable: Callable[..., tuple[Tensor, Tensor]], work: Any
@@ -180,6 +182,13 @@ class KernelPrimitives(Primitives):
                         raise
                     hopper.give_up(name, error)
         return portable(self.launch, self.target, work)
+
+
+def _merge_obstacle(*states: State) -> str | None:
+    parts = [part for state in states for part in state]
+    if is_followed(*parts):
+        return "a state needs a gradient"
+    return "a state is float64" if any(part.dtype == torch.float64 for part in parts) else None
 
 
 def _widths(keys: Keys) -> tuple[int, int, int]:

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 
 from funcmla.compiler.backends import check_backend
-from funcmla.compiler.jit import Jit
+from funcmla.compiler.jit import Jit, jit
+from funcmla.core import checks
 from funcmla.core.attention import attention
 from funcmla.core.call import Call
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import MaskMod, ScoreMod
 from funcmla.transforms.absorb import absorb
 from funcmla.transforms.chunked import chunked
+from funcmla.transforms.dcp import dcp
 from funcmla.transforms.route import route
 
 
@@ -33,11 +35,20 @@ def mla(
     mask_mod: MaskMod | None = None,
     score_mod: ScoreMod | None = None,
     max_keys: int = 16384,
+    group: object = None,
+    heads: str = "replicated",
     backend: str = "auto",
 ) -> Jit:
     """`jit(route(absorb(attend), chunked(attend, max_keys)))` of `attention(scale, ...)`.
 
     Decode reads the pages in place. Prefill expands at most `max_keys` keys at a time.
+
+    With a `group`, decode is `dcp(attend, group, move="states", heads=heads)` and prefill is the
+    same with `move="keys"`. Without one, a sharded batch is refused.
     """
     attend = attention(scale, causal=causal, mask_mod=mask_mod, score_mod=score_mod)
-    return WholeCache(route(absorb(attend), chunked(attend, max_keys)), check_backend(backend))
+    if group is None:
+        checks.choice("heads", heads, ("replicated", "sharded"))
+        return WholeCache(route(absorb(attend), chunked(attend, max_keys)), check_backend(backend))
+    decode, prefill = (dcp(attend, group, move=move, heads=heads) for move in ("states", "keys"))
+    return jit(route(absorb(decode), chunked(prefill, max_keys)), backend=backend)

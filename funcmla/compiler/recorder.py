@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call
 from funcmla.core.expression import Expression
+from funcmla.core.groups import Group
 from funcmla.core.lengths import HostLengths
 from funcmla.core.paging import Gathered, capacity, key_count
 from funcmla.core.primitives import TORCH, Primitives, name_of
@@ -35,6 +37,10 @@ class Tape:
     launches: list[Any] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def keep(self, launch: Any) -> None:
+        """Without its tensors, which would otherwise never count as freed."""
+        self.launches.append(launch.without_tensors())
+
 
 class Recorder(Primitives):
     def __init__(self, tape: Tape, inner: Primitives) -> None:
@@ -50,9 +56,7 @@ class Recorder(Primitives):
 
         assert isinstance(inner, KernelPrimitives)
         tape.reasons[f'backend "{backend}": kernels for {inner.target.name}'] = None
-        # A launch is kept without its tensors, which would otherwise never count as freed.
-        keep = lambda launch: tape.launches.append(launch.without_tensors())  # noqa: E731
-        return Recorder(tape, KernelPrimitives(backend, inner.target, keep, tape.notes.append))
+        return Recorder(tape, KernelPrimitives(backend, inner.target, tape.keep, tape.notes.append))
 
     def _step(self, name: str, what: str, flops: int, read: int, run: Callable[[], T]) -> T:
         tape = self.tape
@@ -99,11 +103,11 @@ class Recorder(Primitives):
         dtype: torch.dtype,
     ) -> State:
         form = "expanded" + ", state carried" * (carry is not None)
-        run = lambda: self.inner.attend(_traceable(scoring), call, keys, found, carry, dtype)  # noqa: E731
+        run = partial(self.inner.attend, _traceable(scoring), call, keys, found, carry, dtype)
         return self._attention(form, scoring, call, _size(keys, carry), run)
 
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
-        run = lambda: self.inner.attend_latent(_traceable(scoring), call, dtype)  # noqa: E731
+        run = partial(self.inner.attend_latent, _traceable(scoring), call, dtype)
         return self._attention("absorbed", scoring, call, _cache_bytes(call.cache, call.batch), run)
 
     def _attention(
@@ -119,9 +123,23 @@ class Recorder(Primitives):
         what = f"{len(states)} states of {len(states[0].out)} tokens"
         return self._step("merge", what, 0, _size(states), lambda: self.inner.merge(states, dtype))
 
+    def merge_ranks(self, stack: State, carry: State | None, dtype: torch.dtype) -> State:
+        what = f"{len(stack.out)} ranks' states of {stack.out.shape[1]} tokens"
+        run = partial(self.inner.merge_ranks, stack, carry, dtype)
+        return self._step("merge", what, 0, _size(stack, carry), run)
+
+    def all_gather(self, group: Group, message: Tensor, what: str) -> Callable[[], Tensor]:
+        what = f"all-gather of {what}, {len(message)} bytes from each of {group.size()} ranks"
+        received = self._step("send", what, 0, 0, lambda: message.repeat(group.size(), 1))
+        return lambda: received
+
+    def all_to_all(self, group: Group, messages: Tensor, what: str) -> Tensor:
+        what = f"all-to-all of {what}, {messages.shape[1]} bytes to each of {group.size()} ranks"
+        return self._step("send", what, 0, 0, messages.clone)
+
     def call_user(self, function: Callable[..., Any], call: Call) -> State:
         what = f"{name_of(function)}, not compiled, on {_keys(call.cache, call.batch)}"
-        run = lambda: empty_state(call.out_shape, call.dtype, call.device)  # noqa: E731
+        run = partial(empty_state, call.out_shape, call.dtype, call.device)
         return self._step("attend", what, 0, _size(call.q), run)
 
 

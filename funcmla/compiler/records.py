@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from funcmla.core.batch import Batch, first_table_row, ranges
+from funcmla.core.batch import Batch, ranges
 from funcmla.core.cache import Cache
 from funcmla.core.lengths import HostLengths, memoised
 from funcmla.core.paging import capacity
@@ -59,7 +59,7 @@ def table(cache: Cache, batch: Batch) -> Table:
     if entries.stride(1) != 1:
         entries = entries.contiguous()
     pages = cache.pages.shape[0]
-    return Table(entries, entries.stride(0), first_table_row(batch), pages, capacity(cache, batch))
+    return Table(entries, entries.stride(0), batch._lengths.first, pages, capacity(cache, batch))
 
 
 def typical_query_len(batch: Batch) -> int:

@@ -165,11 +165,6 @@ def ranges(batch: Batch) -> Ranges:
     return batch._lengths.ranges(batch.shard, batch.block_table.device)
 
 
-def first_table_row(batch: Batch) -> int:
-    """The row of `block_table` that belongs to the first entry of `ranges`."""
-    return batch._lengths.first - batch._lengths.table_first
-
-
 def for_all_requests(batch: Batch, starts: Tensor) -> Tensor:
     """Widens offsets over a narrowed batch's window to the caller's numbering."""
     lengths = batch._lengths
@@ -187,8 +182,8 @@ def narrow(batch: Batch, entries: Sequence[tuple[int, int, int, int]]) -> Batch:
     lengths = batch._lengths
     assert isinstance(lengths, HostLengths)
     first, stop = (entries[0][0], entries[-1][0] + 1) if entries else (0, 0)
-    origins = lengths.origins[first:stop]
-    query_lens, key_from, key_to = [0] * len(origins), list(origins), list(origins)
+    left_out = lengths.key_from[first:stop]
+    query_lens, key_from, key_to = [0] * len(left_out), list(left_out), list(left_out)
     for index, *entry in entries:
         query_lens[index - first], key_from[index - first], key_to[index - first] = entry
     window = replace(
@@ -197,7 +192,7 @@ def narrow(batch: Batch, entries: Sequence[tuple[int, int, int, int]]) -> Batch:
         seq_lens=lengths.seq_lens[first:stop],
         key_from=tuple(key_from),
         key_to=tuple(key_to),
-        origins=origins,
+        origins=lengths.origins[first:stop],
         first=lengths.first + first,
     )
     return replace(batch, _lengths=window)

@@ -1,5 +1,6 @@
 """The arguments of an attention function, checked once at the public edge."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ class Call(NamedTuple):
     cache: Cache
     batch: Batch
     weights: Weights | None
+    prefetched: Callable[[], Tensor] | None = None  # from `prefetch`, for this very batch
 
     @property
     def dtype(self) -> torch.dtype:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
@@ -39,6 +40,10 @@ class Expression(ABC):
 
         `call.q` may be that of an enclosing call: only its dtype, device and heads are right.
         """
+
+    def prefetch(self, ops: Primitives, call: Call) -> Callable[[], Tensor] | None:
+        """Starts any transfer that `run` would wait for, to be handed back as `call.prefetched`."""
+        return None
 
     @abstractmethod
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:

@@ -1,6 +1,6 @@
 """A batch's lengths and key ranges, known on the host or living on a device. Internal."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
@@ -50,7 +50,7 @@ class HostLengths:
     """Consecutive requests from `first` on, out of the caller's `total`.
 
     Transforms narrow a batch to such a window; requests outside it have no tokens or keys.
-    A table made for a window alone begins at request `table_first`, and at keys `origins`.
+    With `padded`, a gather fills each request up with zeros to the same length on every rank.
     """
 
     query_lens: tuple[int, ...]
@@ -60,7 +60,7 @@ class HostLengths:
     origins: tuple[int, ...]
     total: int
     first: int = 0
-    table_first: int = 0
+    padded: bool = False
 
     @property
     def count(self) -> int:
@@ -80,7 +80,10 @@ class HostLengths:
 
     def key_starts(self, shard: Shard) -> tuple[int, ...]:
         def add_up() -> tuple[int, ...]:
-            pairs = zip(self.key_from, self.key_to, strict=True)
+            pairs: Iterable[tuple[int, int]] = zip(self.key_from, self.key_to, strict=True)
+            if self.padded:
+                cycle = shard.world * shard.interleave
+                pairs = ((start, stop + -stop % cycle) for start, stop in pairs)
             counts = (shard.local_len(stop) - shard.local_len(start) for start, stop in pairs)
             return tuple(accumulate(counts, initial=0))
 
@@ -108,7 +111,7 @@ class DeviceLengths:
     max_query_len: int
 
     first = 0
-    table_first = 0
+    padded = False
 
     @property
     def count(self) -> int:

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int32, Int64
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.batch import Batch, first_table_row, ranges
+from funcmla.core.batch import Batch, ranges
 from funcmla.core.cache import Cache, decode, encode, stored
 from funcmla.core.lengths import HostLengths, memoised, upload
 from funcmla.core.pytree import describe
@@ -37,7 +37,7 @@ def slots(batch: Batch, page_size: int) -> Int64[Tensor, " tokens"]:
     if not table.numel():
         return torch.full_like(position, -1)
     local = batch.shard.local_len(position.clamp(min=0))
-    column, row = local // page_size, (batch.requests - batch._lengths.table_first).clamp(min=0)
+    column, row = local // page_size, batch.requests.clamp(min=0)
     page = table[row, column.clamp(max=table.shape[1] - 1)].long()
     here = (batch.shard.position(local) == position) & (column < table.shape[1]) & (page >= 0)
     return torch.where(here, page * page_size + local % page_size, -1)
@@ -73,12 +73,12 @@ def _check_table(batch: Batch, page_size: int, pages: int) -> None:
         )
     if batch.block_table.device.type != "cpu":
         return
-    table = batch.block_table[first_table_row(batch) :][: lengths.count, :most]
+    table = batch.block_table[lengths.first :][: lengths.count, :most]
     used = torch.arange(most) < torch.tensor(needed, dtype=torch.int64)[:, None]
     if len(stray := (used & ((table < 0) | (table >= pages))).nonzero()):
         row, column = stray[0].tolist()
         raise ValueError(
-            f"block_table[{first_table_row(batch) + row}, {column}] = {int(table[row, column])} "
+            f"block_table[{lengths.first + row}, {column}] = {int(table[row, column])} "
             f"is not a page of the cache; use page numbers from 0 to {pages - 1}"
         )
 
@@ -125,9 +125,11 @@ def read_rows(cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered
         local = local + batch.shard.local_len(found.key_from)[request]
         in_table = local - found.origin[request]
     column = (in_table // cache.page_size).clamp(max=table.shape[1] - 1)
-    page = table[request + first_table_row(batch), column].clamp(0, len(cache.pages) - 1)
+    page = table[request + batch._lengths.first, column].clamp(0, len(cache.pages) - 1)
     rows = stored(cache)[page, in_table % cache.page_size]
-    if found.key_start is None:
+    if batch._lengths.padded:
+        padding = local >= batch.shard.local_len(found.key_to)[request]
+    if batch._lengths.padded or found.key_start is None:
         rows = rows.masked_fill(padding[:, None], 0)
     positions = batch.shard.position(local).masked_fill(padding, -1)
     return Gathered(rows if dtype is None else decode(cache, rows, dtype), positions, starts)

@@ -13,6 +13,7 @@ from torch import Tensor
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call
+from funcmla.core.groups import Group
 from funcmla.core.paging import Gathered, read_rows, write_rows
 from funcmla.core.ragged import attend_batch, attend_varlen
 from funcmla.core.scoring import Keys, Query, Scoring
@@ -73,6 +74,22 @@ class Primitives:
 
     def merge(self, states: tuple[State, ...], dtype: torch.dtype) -> State:
         return merge_states(states, dtype)
+
+    def merge_ranks(self, stack: State, carry: State | None, dtype: torch.dtype) -> State:
+        """Merges states that are stacked on a first axis."""
+        states = tuple(map(State, stack.out, stack.lse))
+        return merge_states(states if carry is None else (carry, *states), dtype)
+
+    def all_gather(self, group: Group, message: Tensor, what: str) -> Callable[[], Tensor]:
+        """Starts sending bytes to every rank. The result waits, and gives `[world, bytes]`."""
+        received = message.new_empty((group.size(), len(message)))
+        wait = group.all_gather(received, message)
+        return lambda: (wait(), received)[1]
+
+    def all_to_all(self, group: Group, messages: Tensor, what: str) -> Tensor:
+        received = torch.empty_like(messages)
+        group.all_to_all(received, messages)
+        return received
 
     def call_user(self, function: Callable[..., Any], call: Call) -> State:
         result = function(torch.cat(call.q, -1), call.cache, call.batch, call.weights)

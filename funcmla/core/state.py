@@ -34,7 +34,7 @@ def empty_state(shape: tuple[int, int, int], dtype: torch.dtype, device: torch.d
     return State(torch.zeros(shape, dtype=dtype, device=device), lse)
 
 
-def rows_of(state: State, tokens: slice | Tensor) -> State:
+def rows_of(state: State, tokens: int | slice | Tensor) -> State:
     return State(state.out[tokens], state.lse[tokens])
 
 

@@ -24,22 +24,26 @@ _FORMATS = {
 }
 
 
-def run(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+def _fixes() -> list[tuple[Any, str, Any]]:
     from triton.runtime import interpreter
 
     builder = interpreter.InterpreterBuilder
-    fixes = [
+    return [
         (builder, "cast_impl", _exact_cast(builder.cast_impl)),
         (builder, "create_fp_to_fp", _exact_cast(builder.create_fp_to_fp)),
         (builder, "create_dot", _float32_dot(builder.create_dot)),
+        (builder, "binary_op", _boolean_comparisons(builder.binary_op)),
         # Overflow checks are most of an integer operation's time, and only debug mode reads them.
         (interpreter.TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
         (tl.constexpr, "__rmod__", lambda self, other: other % self.value),
         (interpreter, "_patch_lang", _patch_once(interpreter._patch_lang)),
     ]
+
+
+def run(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
     # Kernels rely on infinities, and compute on lanes that they then discard.
     with _one_at_a_time, np.errstate(all="ignore"), ExitStack() as stack:
-        for fix in fixes:
+        for fix in _fixes():
             stack.enter_context(mock.patch.object(*fix, create=True))
         kernel[grid](**arguments)
 
@@ -69,6 +73,16 @@ def _float32_dot(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(builder, a, b, *rest)
 
     return dot
+
+
+def _boolean_comparisons(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A comparison's result is labelled with its operands' dtype, which a broadcast then takes."""
+
+    def operate(builder: Any, *arguments: Any) -> Any:
+        result = original(builder, *arguments)
+        return type(result)(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    return operate
 
 
 def _patch_once(original: Callable[..., Any]) -> Callable[..., Any]:

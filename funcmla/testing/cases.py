@@ -1,6 +1,7 @@
 """A test case is a few sizes and a seed; its tensors are made from those."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -11,7 +12,9 @@ from torch import Tensor
 from funcmla.core.batch import UNSHARDED, Batch, device_batch, host_batch
 from funcmla.core.cache import Cache
 from funcmla.core.shard import Shard
+from funcmla.core.state import State
 from funcmla.core.weights import Weights
+from funcmla.testing.ranks import SimulatedGroup, simulate_ranks
 from funcmla.testing.reference import oracle
 
 
@@ -116,6 +119,31 @@ class Case:
         )
         sizes = {"tokens": len(q), "max_query_len": max((1, *self.query_lens))}
         return Inputs(q, cache, device_batch(starts, lengths, table, **sizes, shard=shard), weights)
+
+    def across_ranks(
+        self,
+        build: Callable[[SimulatedGroup], Callable[..., State]],
+        values: Values,
+        world: int,
+        interleave: int = 1,
+        *,
+        sharded_heads: bool = False,
+        on_device: bool = False,
+    ) -> list[State]:
+        """The states of `build(group)` on simulated ranks. Sharded heads are joined into one."""
+
+        def attend(group: SimulatedGroup) -> State:
+            shard = Shard(group.rank(), world, interleave)
+            q, cache, batch, weights = self.inputs(shard=shard, on_device=on_device, values=values)
+            if sharded_heads:
+                own = slice(*(self.heads // world * (shard.rank + end) for end in (0, 1)))
+                q, weights = q[:, own], weights and Weights(weights.uk[own], weights.uv[own])
+            return build(group)(q, cache, batch, weights)
+
+        states = simulate_ranks(world, attend)
+        if sharded_heads:
+            return [State(*(torch.cat(parts, 1) for parts in zip(*states, strict=True)))]
+        return states
 
     def expected(self, values: Values, **options: Any) -> tuple[Tensor, Tensor]:
         """The oracle's state. `options` are `causal`, `mask_mod` and `score_mod`."""

@@ -1,8 +1,10 @@
 """Attention in the latent space."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
@@ -18,13 +20,16 @@ class Absorb(Expression):
     def check(self, ops: Primitives, call: Call) -> None:
         self.f.check(ops, call._replace(weights=None))
 
+    def prefetch(self, ops: Primitives, call: Call) -> Callable[[], Tensor] | None:
+        return self.f.prefetch(ops, call)
+
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
-        q, cache, batch, weights = call
+        q, weights = call.q, call.weights
         if weights is None:
             return self.f.run(ops, call, carry, dtype)
         absorbed = Query(ops.project(q.content, weights.uk, call.dtype), q.rope)
         unrounded = dtype if carry is None else carry.out.dtype
-        latent, lse = self.f.run(ops, Call(absorbed, cache, batch, None), None, unrounded)
+        latent, lse = self.f.run(ops, call._replace(q=absorbed, weights=None), None, unrounded)
         return ops.finish(State(ops.project(latent, weights.uv.mT, unrounded), lse), carry, dtype)
 
     def __repr__(self) -> str:

@@ -26,7 +26,8 @@ class Chunked(Expression):
     planner: Planner
 
     def check(self, ops: Primitives, call: Call) -> None:
-        for batch, _ in self._chunks(call):
+        # With no keys there is no chunk, but `f` may still have something to refuse.
+        for batch in [batch for batch, _ in self._chunks(call)] or [narrow(call.batch, [])]:
             self.f.check(ops, call._replace(batch=batch))
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
@@ -34,8 +35,15 @@ class Chunked(Expression):
         if len(chunks) == 1 and chunks[0][1] == slice(0, call.out_shape[0]):
             return self.f.run(ops, call._replace(batch=chunks[0][0]), carry, dtype)
         state = carry or empty_state(call.out_shape, wide(dtype), call.device)
-        for batch, tokens in chunks:
-            state = self._fold_in(ops, call.narrowed(batch, tokens), state, tokens)
+        calls = (call.narrowed(*chunk) for chunk in chunks)
+        started = (c._replace(prefetched=self.f.prefetch(ops, c)) for c in calls)
+        upcoming = next(started, None)
+        for _, tokens in chunks:
+            # The next chunk's keys travel, if they must, while this one is attended.
+            current = upcoming
+            assert current is not None
+            upcoming = next(started, None)
+            state = self._fold_in(ops, current, state, tokens)
         return ops.finish(state, None, dtype)
 
     def _fold_in(self, ops: Primitives, chunk: Call, state: State, tokens: slice) -> State:

@@ -56,11 +56,6 @@ def _record(split, slot):
 
 
 @triton.jit
-def _tally(total, items, longest, other_total, other_items, other_longest):
-    return total + other_total, items + other_items, tl.maximum(longest, other_longest)
-
-
-@triton.jit
 def _cut(requests, table, split, probes, ROWS: tl.constexpr, KEYS: tl.constexpr):
     """The length of a share, of the line, and that to which every item is padded."""
     items, longest = tl.program_id(0) * 0, tl.program_id(0) * 0
@@ -68,8 +63,8 @@ def _cut(requests, table, split, probes, ROWS: tl.constexpr, KEYS: tl.constexpr)
     for first in range(0, requests.size + 1, probes.shape[0]):
         _, _, _, groups, tiles = _measure(requests, first + probes, table, split, ROWS, KEYS)
         spans = tl.where(groups > 0, tiles + START_UP, 0)
-        block = tl.reduce((groups.to(tl.int64) * spans, groups, spans), 0, _tally)
-        total, items, longest = _tally(total, items, longest, block[0], block[1], block[2])
+        total, items = total + tl.sum(groups.to(tl.int64) * spans, 0), items + tl.sum(groups, 0)
+        longest = tl.maximum(longest, tl.max(spans, 0))
     share = tl.maximum(ceil_div(total, split.parts), 1)
     # Items of about one length are cheaper to pad, so that no share straddles two of them.
     cuts = tl.maximum(split.parts // tl.maximum(items, 1), 1)
@@ -91,23 +86,18 @@ def begin_walk(requests, table, split, probes, ROWS: tl.constexpr, KEYS: tl.cons
     tl.store(_record(split, 2 * program + 1) + 3, 0)
     share, total, least = _cut(requests, table, split, probes, ROWS, KEYS)
     begin = program // split.lanes * share
-    request, first, at, passed = program * 0, program * 0, share * 0, share * 0
-    while (passed <= begin) & (first <= requests.size):
+    request, first, at = program * 0, program * 0, share * 0
+    while (request == first) & (first <= requests.size):
         _, _, _, groups, tiles = _measure(requests, first + probes, table, split, ROWS, KEYS)
         costs = groups.to(tl.int64) * tl.maximum(tiles + START_UP, least)
-        before = passed + tl.cumsum(costs, 0) <= begin
-        block = tl.reduce((tl.where(before, costs, 0), before.to(tl.int32), costs), 0, _add)
-        at, request, passed = at + block[0], request + block[1], passed + block[2]
+        before = at + tl.cumsum(costs, 0) <= begin
+        at += tl.sum(tl.where(before, costs, 0), 0)
+        request += tl.sum(before.to(tl.int32), 0)
         first += probes.shape[0]
     _, _, _, _, tiles = _measure(requests, request, table, split, ROWS, KEYS)
     span = tl.maximum(tiles + START_UP, least)
     group = (begin - at) // span
     return Walk(at + group * span, request, group.to(tl.int32), share, total, least)
-
-
-@triton.jit
-def _add(a, b, c, x, y, z):
-    return a + x, b + y, c + z
 
 
 @triton.jit
@@ -156,4 +146,4 @@ def read_record(split, slot):
 @triton.jit
 def slot_of_piece(split, first_part, lane, piece):
     """An item's first piece ends its program's share, and each later one begins a share."""
-    return 2 * ((first_part + piece) * split.lanes + lane) + (piece == 0).to(tl.int32)
+    return 2 * ((first_part + piece) * split.lanes + lane) + tl.where(piece == 0, 1, 0)

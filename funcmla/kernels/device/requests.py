@@ -68,7 +68,7 @@ def sight_in_table(requests, request, query_stop, capacity):
     """Keys are numbered as the request's row of the block table holds them."""
     real = request < requests.size
     narrowed = real & (requests.narrowed != 0)
-    origin = load_length(requests.origin, request, narrowed)
+    origin = tl.load(requests.origin + request, narrowed, 0)
     key_from = local_len(requests, load_length(requests.key_from, request, narrowed)) - origin
     key_to = local_len(requests, load_length(requests.key_to, request, real)) - origin
     shift = load_length(requests.seq_lens, request, real) - query_stop

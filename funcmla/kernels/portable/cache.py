@@ -76,9 +76,9 @@ def gather_rows(
     )
     if first < stop:
         index = first + tl.arange(0, ROWS)
-        real = (index < stop) & (request < requests.size)
         sight = sight_in_table(requests, request, 0, table.capacity)
         key = index - tl.load(key_start + request) + sight.key_from
+        real = (index < stop) & (key < sight.key_to)
         rows = offsets(pages, load_page(table, request, key // page_size, real), key % page_size)
         position = tl.where(real, global_position(requests, key + sight.origin), -1)
         tl.store(positions + index, position.to(tl.int64), index < stop)

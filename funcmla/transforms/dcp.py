@@ -1,0 +1,189 @@
+"""Decode context parallelism: each rank holds a shard of the keys, and the answer is one rank's."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from funcmla.core import checks
+from funcmla.core.batch import UNSHARDED, Batch, narrow
+from funcmla.core.cache import Cache
+from funcmla.core.call import Call
+from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
+from funcmla.core.groups import Group, as_group
+from funcmla.core.lengths import HostLengths, memoised
+from funcmla.core.paging import check_gather
+from funcmla.core.primitives import Primitives
+from funcmla.core.scoring import Query
+from funcmla.core.state import State, empty_state
+from funcmla.core.tracing import is_followed
+
+
+@dataclass(frozen=True, repr=False)
+class Dcp(Expression):
+    f: Expression
+    group: Group
+    sharded_heads: bool
+
+    def check(self, ops: Primitives, call: Call) -> None:
+        shard, group = call.batch.shard, self.group
+        if (shard.rank, shard.world) != (group.rank(), group.size()):
+            raise ValueError(
+                f"batch has {shard}, but this is rank {group.rank()} of a group of {group.size()}; "
+                f"build it with shard=Shard({group.rank()}, {group.size()}, interleave)"
+            )
+        _refuse_gradients(*call.tensors())
+
+    def __repr__(self) -> str:
+        move = "keys" if isinstance(self, MovingKeys) else "states"
+        heads = "sharded" if self.sharded_heads else None
+        return spell("dcp", self.f, self.group, move=move, heads=heads)
+
+
+class MovingStates(Dcp):
+    """Attends to the local keys, then merges the ranks' states."""
+
+    def check(self, ops: Primitives, call: Call) -> None:
+        super().check(ops, call)
+        if self.sharded_heads and call.weights is not None:
+            raise ValueError(
+                'with heads="sharded", move="states" attends for other ranks\' heads, whose weights '
+                "this rank lacks; use absorb(dcp(...)), or weights=None"
+            )
+        self.f.check(ops, call)
+
+    def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
+        if not call.out_shape[0]:
+            return ops.finish(empty_state(call.out_shape, dtype, call.device), carry, dtype)
+        if self.sharded_heads:
+            call = call._replace(q=self._all_heads(ops, call.q))
+        local = self.f.run(ops, call, None, dtype)
+        _refuse_gradients(*local)
+        if self.sharded_heads:
+            world = self.group.size()
+            by_rank = State(*(x.unflatten(1, (world, -1)).transpose(0, 1) for x in local))
+            received = ops.all_to_all(self.group, _pack(by_rank), "states")
+        else:
+            by_rank = State(local.out[None], local.lse[None])
+            received = ops.all_gather(self.group, _pack(by_rank)[0], "states")()
+        return ops.merge_ranks(_unpack(received, like=by_rank), carry, dtype)
+
+    def _all_heads(self, ops: Primitives, q: Query) -> Query:
+        # Sent heads first, the ranks' queries line up without another copy.
+        mine = torch.cat([part.transpose(0, 1) for part in q], -1).contiguous()
+        received = ops.all_gather(self.group, mine.view(-1).view(torch.uint8), "queries")()
+        whole = received.view(-1).view(mine.dtype).view(-1, *mine.shape[1:]).transpose(0, 1)
+        return Query(*whole.split([part.shape[2] for part in q], -1))
+
+
+class MovingKeys(Dcp):
+    """All-gathers the keys in range, then attends to them as an unsharded cache."""
+
+    def check(self, ops: Primitives, call: Call) -> None:
+        super().check(ops, call)
+        if not isinstance(call.batch._lengths, HostLengths):
+            raise ValueError(
+                'move="keys" sizes its messages on the host, but batch is a device_batch; '
+                'use host_batch, or move="states"'
+            )
+        received = _exchange(call.batch)[1]
+        check_gather(call.cache, received)
+        self.f.check(ops, call._replace(batch=received))
+
+    def prefetch(self, ops: Primitives, call: Call) -> Callable[[], Tensor]:
+        rows = ops.gather(call.cache, _exchange(call.batch)[0], None).rows
+        message = rows.view(-1).view(torch.uint8)
+        return ops.all_gather(self.group, message, "keys") if len(message) else lambda: message
+
+    def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
+        cache, shard = call.cache, call.batch.shard
+        received = (call.prefetched or self.prefetch(ops, call))()
+        rows = received.view(-1).view(cache.pages.dtype) if received.numel() else cache.pages[:0]
+        # Each run of `interleave` keys is a page, and runs alternate between the ranks.
+        width = cache.pages.shape[2]
+        runs = rows.numel() // (shard.interleave * width)
+        whole: Cache = replace(cache, pages=rows.view(runs, shard.interleave, width))
+        order = torch.arange(runs, dtype=torch.int32, device=call.device)
+        order = order.view(shard.world, runs // shard.world).T.flatten()
+        batch = replace(
+            _exchange(call.batch)[1],
+            block_table=order.expand(call.batch._lengths.total, runs),
+            first_head=call.batch.first_head + self.sharded_heads * shard.rank * call.out_shape[1],
+        )
+        return self.f.run(ops, Call(call.q, whole, batch, call.weights), carry, dtype)
+
+
+def _exchange(batch: Batch) -> tuple[Batch, Batch]:
+    """The keys that this rank sends, and the unsharded batch over what all the ranks send.
+
+    Every key range starts on a whole turn of the ranks, because `chunked` allows no other plan.
+    Padded to end on one, the ranges are equally long on all ranks and follow each other.
+    """
+
+    def derive() -> tuple[Batch, Batch]:
+        given = batch._lengths
+        assert isinstance(given, HostLengths)
+        ranges = enumerate(zip(given.query_lens, given.key_from, given.key_to, strict=True))
+        wanted = narrow(batch, [(i, *entry) for i, entry in ranges if entry[0]])._lengths
+        assert isinstance(wanted, HostLengths)
+        sent = replace(wanted, padded=True)
+        packed = zip(wanted.key_from, sent.key_starts(batch.shard), strict=False)
+        origins = tuple(start - local * batch.shard.world for start, local in packed)
+        received = replace(batch, shard=UNSHARDED, _lengths=replace(wanted, origins=origins))
+        return replace(batch, _lengths=sent), received
+
+    return memoised(batch, "exchange", derive)
+
+
+def _pack(states: State) -> Tensor:
+    """Each state of a stack as one message: its output, then its LSE."""
+    size = sum(_padded_bytes(x[0]) for x in states)
+    messages = states.out.new_empty((len(states.out), size), dtype=torch.uint8)
+    for into, part in zip(_unpack(messages, like=states), states, strict=True):
+        into.copy_(part)
+    return messages
+
+
+def _unpack(messages: Tensor, like: State) -> State:
+    parts = messages.split([_padded_bytes(x[0]) for x in like], 1)
+    return State(
+        *(
+            part.view(x.dtype)[:, : math.prod(x.shape[1:])].unflatten(1, x.shape[1:])
+            for part, x in zip(parts, like, strict=True)
+        )
+    )
+
+
+def _padded_bytes(tensor: Tensor) -> int:
+    """Keeps every part of every message aligned for wide loads."""
+    return -(-tensor.numel() * tensor.element_size() // 64) * 64
+
+
+def _refuse_gradients(*values: object) -> None:
+    if is_followed(*values):
+        raise ValueError(
+            "dcp cannot be differentiated or used under torch.func, as its collectives would drop "
+            "the other ranks' gradients; call it under torch.no_grad()"
+        )
+
+
+def dcp(
+    f: AttentionFunction, group: object, *, move: str = "states", heads: str = "replicated"
+) -> Dcp:
+    """Equals `f` on the whole cache, while each rank of `group` holds only its `batch.shard`.
+
+    `group` is a `torch.distributed` process group or a 1-D `DeviceMesh`. All ranks must make the
+    same calls with the same lengths.
+
+    `move="states"` attends locally and merges across ranks: it suits few queries, and never waits
+    for the host. `move="keys"` all-gathers the keys in range, and needs a `host_batch`.
+
+    With `heads="sharded"` a rank passes and gets back only its own heads, as under tensor
+    parallelism. With `"states"` that needs `weights=None`, so put `absorb` outside.
+    """
+    checks.choice("move", move, ("states", "keys"))
+    checks.choice("heads", heads, ("replicated", "sharded"))
+    kind = MovingKeys if move == "keys" else MovingStates
+    return kind(as_expression("f", f), as_group(group), heads == "sharded")

@@ -1,0 +1,1 @@
+"""Examples, errors, regressions and GPU tests."""
