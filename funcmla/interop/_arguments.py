@@ -1,0 +1,57 @@
+"""The argument checks that the drop-ins share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcmla.core import checks
+
+
+class UnsupportedOptionError(NotImplementedError, ValueError):
+    """The original function takes this option, and the drop-in does not."""
+
+
+def refuse(**options: object) -> None:
+    """Raises for the first option that is not None."""
+    for name, value in options.items():
+        if value is not None:
+            raise UnsupportedOptionError(f"{name} is not supported; leave it at its default")
+
+
+def refuse_score_options(
+    dropout_p: float, window_size: Sequence[int] | None, softcap: float, alibi_slopes: object
+) -> None:
+    """FlashAttention's ways of changing scores, each of which has its own value for "off"."""
+    unbounded = window_size is None or tuple(window_size) == (-1, -1)
+    refuse(
+        dropout_p=dropout_p or None,
+        window_size=None if unbounded else window_size,
+        softcap=softcap or None,
+        alibi_slopes=alibi_slopes,
+    )
+
+
+def scale_for(softmax_scale: float | None, q: Tensor) -> float:
+    if softmax_scale is None:
+        return float(max(q.shape[-1], 1) ** -0.5)
+    return checks.positive("softmax_scale", softmax_scale)
+
+
+def check_shape(name: str, value: Tensor, shape: Sequence[int]) -> None:
+    if value.shape != tuple(shape):
+        raise ValueError(f"{name} has shape {list(value.shape)}; it must be {list(shape)}")
+
+
+def check_out(out: Tensor | None, q: Tensor, value_dim: int) -> None:
+    if out is not None:
+        checks.alike("out", checks.instance("out", out, Tensor), "q", q)
+        check_shape("out", out, (*q.shape[:-1], value_dim))
+
+
+def indices(name: str, value: Any, axes: Sequence[str], lead_name: str, lead: Tensor) -> Tensor:
+    """An int32 tensor on `lead`'s device."""
+    found = checks.tensor(name, value, axes, (torch.int32,))
+    checks.same_device(name, found, lead_name, lead)
+    return found
