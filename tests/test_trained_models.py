@@ -4,6 +4,7 @@ FUNCMLA_GSM8K names a GSM8K jsonl file, whose first 8 questions replace the word
 FUNCMLA_ACTIVATIONS names a file of activations, which is written first if it does not exist.
 """
 
+import copy
 import importlib
 import json
 import math
@@ -14,7 +15,7 @@ import pytest
 import torch
 
 import funcmla as fm
-from funcmla.testing import oracle
+from funcmla.testing import oracle, simulate_ranks
 from funcmla.transforms.chunked import Chunked
 
 transformers = pytest.importorskip("transformers")
@@ -92,6 +93,26 @@ def test_smollm2_gives_the_original_greedy_tokens(smollm2, original, chunked, mo
     print(f"{len(found.sequences)} prompts, {len(folds)} chunks, largest logit error {error:.1e}")
     assert found.sequences.tolist() == expected.sequences.tolist()
     assert bool(folds) == chunked
+    assert error < 1e-3
+
+
+def test_smollm2_at_dcp_4_gives_one_ranks_greedy_tokens(smollm2, original):
+    # Four simulated ranks each run the whole model, so this takes two prompts.
+    arguments, llama = original[0] | {"prefill_chunk_size": 64}, original[1].sequences[:2]
+    arguments |= {name: arguments[name][:2] for name in ("input_ids", "attention_mask")}
+    model = as_mla.llama_as_mla(smollm2[0])
+
+    def generate(group):
+        own = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+        return patch(own, page_size=16, max_keys=32, group=group).generate(**arguments)
+
+    alone, ranks = generate(None), simulate_ranks(4, generate)
+    logits = torch.stack([torch.stack(found.logits) for found in ranks])
+    error = (logits - torch.stack(alone.logits)).abs().max()
+    print(f"{list(llama.shape)} tokens at DCP 4: largest logit error {error:.1e}")
+    assert arguments["input_ids"].shape[1] > 64
+    for found in (alone, *ranks):
+        assert found.sequences.tolist() == llama.tolist()
     assert error < 1e-3
 
 

@@ -9,10 +9,11 @@ from jaxtyping import Float
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function
 
+from funcmla.core.tracing import is_followed
 from funcmla.core.weights import Weights
 from funcmla.interop.transformers.history import History, Padded
 from funcmla.interop.transformers.models import kv_b_weight
-from funcmla.interop.transformers.options import Options, attention_for
+from funcmla.interop.transformers.options import Options
 from funcmla.interop.transformers.step import Step
 from funcmla.interop.transformers.table import PageTable
 
@@ -66,18 +67,23 @@ def _attend(
 ) -> Tensor:
     options, step = forward.options, forward.step
     requests, heads, columns, width = query.shape
+    # `dcp` refuses too, but only after the write has tied the pages to the autograd graph.
+    if options.group is not None and is_followed(query, *rows, weight):
+        raise ValueError(
+            "a model patched with a group cannot be differentiated; call it under torch.no_grad()"
+        )
     # Without a cache, the pages last for this layer alone.
     history = forward.history or History(PageTable.empty(options.page_size, options.shard))
     cache = history.write(layer, step, rows, options.backend)
     weights = Weights.from_kv_b(weight, heads, width - cache.rope_dim)
     q = query.transpose(1, 2).flatten(0, 1)
     if step.real.index is None:
-        out = attention_for(options, scale, True)(q, cache, step.real.batch, weights).out
+        out = options.attention(scale, True)(q, cache, step.real.batch, weights).out
     else:
         out = q.new_zeros(len(q), heads, weights.uv.shape[1])
         for tokens, causal in ((step.real, True), (step.padding, False)):
             if tokens is not None:
-                f = attention_for(options, scale, causal)
+                f = options.attention(scale, causal)
                 out[tokens.index_on(q.device)] = f(tokens.pack(q), cache, tokens.batch, weights).out
     return out.reshape(requests, columns, heads, out.shape[2])
 

@@ -96,7 +96,8 @@ class PagedCache(DynamicCache):
     def __repr__(self) -> str:
         table = self.history.table
         sizes = f"lengths={table.lengths.tolist()}, pages={table.pool_size} × {table.page_size}"
-        return f"PagedCache(layers={len(self.layers)}, {sizes})"
+        shard = f", shard={table.shard}" if table.shard.world > 1 else ""
+        return f"PagedCache(layers={len(self.layers)}, {sizes}{shard})"
 
 
 def check_cache(cache: object) -> DynamicCache:

@@ -48,6 +48,12 @@ class History:
     def read(self, layer: int) -> Padded:
         """A copy of one layer's rows, with zeros for padding."""
         cache, table = self.layers[layer], self.table
+        # Gathering from the other ranks would hang whenever one rank alone looked at its cache.
+        if table.shard.world > 1:
+            raise ValueError(
+                f"the cache is spread over {table.shard.world} ranks, so this rank cannot read a "
+                "layer's keys or values; use copy.deepcopy(cache), or patch without a group"
+            )
         rows = gather(cache, table.batch(np.zeros_like(table.lengths))).rows
         padded = rows.new_zeros(*table.real.shape, rows.shape[1])
         padded[torch.tensor(table.real, device=rows.device)] = rows

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
+from funcmla.core.shard import Shard
 from funcmla.interop.transformers.attention import Forward
 from funcmla.interop.transformers.cache import PagedCache, check_cache, make_paged
 from funcmla.interop.transformers.history import History
@@ -47,6 +48,7 @@ def begin_forward(
             cache = make_paged(cache, real[:, :columns], len(attention_modules(decoder)), options)
         history = cache.history
         if columns:
+            _check_ranks(history.table.shard, options.shard)
             _follow_mask(history, real[:, :columns])
         else:
             history.restart(past)
@@ -124,6 +126,14 @@ def _read_mask(mask: object, requests: int, past: int, new: int) -> Mask:
     return np.broadcast_to((mask[:, : past + new] != 0).cpu().numpy(), shape)
 
 
+def _check_ranks(held: Shard, wanted: Shard) -> None:
+    if (held.rank, held.world) != (wanted.rank, wanted.world):
+        raise ValueError(
+            f"the cache was filled by rank {held.rank} of {held.world}, but the model runs as rank "
+            f"{wanted.rank} of {wanted.world}; patch it with the same group, or start a new cache"
+        )
+
+
 def _follow_mask(history: History, past: Mask) -> None:
     """Makes the history hold exactly the tokens that the mask's earlier columns show."""
     table = history.table
@@ -138,5 +148,11 @@ def _follow_mask(history: History, past: Mask) -> None:
         raise ValueError(
             f"column {revealed[0, 1]} of row {revealed[0, 0]} was masked earlier, so the cache "
             "does not hold it; pass an attention_mask that still masks the cached padding"
+        )
+    if table.shard.world > 1:
+        row, column = np.argwhere(table.real & ~past)[0]
+        raise ValueError(
+            f"attention_mask hides column {column} of row {row}, which is cached; closing the gap "
+            "would move keys between ranks, so start a new cache with this mask"
         )
     history.refill(past, ((layer, history.read(layer)) for layer in history.layers))

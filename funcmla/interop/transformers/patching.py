@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
+from funcmla.core.groups import as_group
 from funcmla.interop.transformers.attention import attend, require_causal
 from funcmla.interop.transformers.hooks import begin_forward, end_forward
 from funcmla.interop.transformers.models import attention_modules, dense_decoder
@@ -20,17 +21,27 @@ AttentionMaskInterface.register(IMPLEMENTATION, require_causal)
 
 
 def patch(
-    model: Model, *, page_size: int = 64, max_keys: int = 16384, backend: str = "auto"
+    model: Model,
+    *,
+    page_size: int = 64,
+    max_keys: int = 16384,
+    backend: str = "auto",
+    group: object = None,
+    interleave: int = 1,
 ) -> Model:
     """Gives a dense MLA model funcmla's attention and a paged latent cache, and returns it.
 
     `forward` and `generate` are called as before. Decode reads pages of `page_size` rows in place,
     and prefill expands at most `max_keys` keys at a time. `backend` is that of `funcmla.mla`.
 
+    With a `group`, as in `funcmla.dcp`, every rank runs the same model on the same inputs and
+    stores only its shard of the cache. Positions are dealt to the ranks in runs of `interleave`.
+
     Any other model, or a bad option, raises and leaves the model unchanged. Patching again
     replaces the options; `model.set_attn_implementation("sdpa")` goes back to stock attention.
     """
-    options = Options(page_size, max_keys, backend)
+    ranks = None if group is None else as_group(group)
+    options = Options(page_size, max_keys, backend, ranks, interleave)
     decoder = dense_decoder(model)
     if not hasattr(decoder, "funcmla_options"):
         decoder.register_forward_pre_hook(begin_forward, with_kwargs=True)

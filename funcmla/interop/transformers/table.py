@@ -28,7 +28,8 @@ class PageTable:
     """The layout of a padded batch whose real tokens alone are stored.
 
     Methods return new tables, so a forward that fails leaves its cache as it was. Requests may
-    share a full page, but never the partial page that they write next.
+    share a page that every rank has filled, but never one that some rank has yet to write.
+    All ranks hold the same table, apart from `shard`.
     """
 
     page_size: int
@@ -47,11 +48,6 @@ class PageTable:
     def columns(self) -> int:
         """The length that transformers counts, which includes padding."""
         return int(self.real.shape[1])
-
-    @property
-    def span(self) -> int:
-        """The positions under one entry. Each rank stores `page_size` of them."""
-        return self.page_size * self.shard.world
 
     def batch(self, query_lens: Integers) -> Batch:
         table = torch.from_numpy(self.pages)
@@ -85,17 +81,26 @@ class PageTable:
         entry = np.arange(entries.max(initial=0))
         pages = np.where(entry < entries[:, None], pages[:, : len(entry)], np.int32(NO_PAGE))
         kept = replace(self, real=real, lengths=lengths, pages=pages)
-        # Of the requests that end in the same partial page, the first keeps it.
-        partial = np.flatnonzero(lengths % self.span)
-        _, owners = np.unique(pages[partial, entries[partial] - 1], return_index=True)
-        movers = np.delete(partial, owners)
-        source = pages[movers, entries[movers] - 1]
-        target, pool_size = kept._free_pages(len(movers))
-        pages[movers, entries[movers] - 1] = target
+        # Of the requests that hold the same unfilled page, the first keeps it.
+        rows, columns = np.nonzero((entry >= self._filled(lengths)[:, None]) & (pages != NO_PAGE))
+        _, owners = np.unique(pages[rows, columns], return_index=True)
+        movers = np.delete(rows, owners), np.delete(columns, owners)
+        source = pages[movers]
+        target, pool_size = kept._free_pages(len(source))
+        pages[movers] = target
         return replace(kept, pool_size=pool_size), Copies(source.tolist(), target.tolist())
 
     def _entries(self, lengths: Integers) -> Integers:
-        return -(-lengths // self.span)
+        """The pages that the first rank needs. No rank holds more keys."""
+        return -(-self._local_lens(0, lengths) // self.page_size)
+
+    def _filled(self, lengths: Integers) -> Integers:
+        """The pages that the last rank has filled. No rank holds fewer keys."""
+        return self._local_lens(self.shard.world - 1, lengths) // self.page_size
+
+    def _local_lens(self, rank: int, lengths: Integers) -> Integers:
+        shard = replace(self.shard, rank=rank)
+        return np.array([shard.local_len(n) for n in lengths.tolist()], np.int64)
 
     def _free_pages(self, count: int) -> tuple[Integers, int]:
         """Pages that no request uses, and the size of a pool that has them."""
