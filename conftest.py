@@ -18,8 +18,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 _ALWAYS = {"deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("ci", max_examples=25, derandomize=True, database=None, **_ALWAYS)
-settings.register_profile("thorough", max_examples=500, derandomize=False, **_ALWAYS)
-settings.load_profile("ci")
+settings.register_profile(
+    "thorough", max_examples=60 if ON_GPU else 600, derandomize=False, **_ALWAYS
+)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
 
 
 def pytest_runtest_setup(item):

@@ -29,10 +29,15 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}: {REQUESTS} requests of {LOCAL_KEYS} local keys")
     names = " | ".join(f"DCP {shard.world}, interleave {shard.interleave}" for shard in shards)
     print(f"\n| Backend | Heads, new tokens | Unsharded µs | {names} |\n" + "|---" * 7 + "|")
-    for backend, (heads, new) in product(["auto", "triton"], [(16, 1), (16, 4), (128, 1), (128, 2)]):
+    for backend, (heads, new) in product(
+        ["auto", "triton"], [(16, 1), (16, 4), (128, 1), (128, 2)]
+    ):
         q = torch.randn(REQUESTS * new, heads, 576, dtype=torch.bfloat16, device="cuda")
         attend = fm.jit(fm.attention(0.07), backend=backend)
-        calls = {str(s): partial(attend, q, cache, batch_on(s, new, table)) for s in [fm.Shard(), *shards]}
+        calls = {
+            str(s): partial(attend, q, cache, batch_on(s, new, table))
+            for s in [fm.Shard(), *shards]
+        }
         whole, *sharded = race(calls).values()
         ratios = " | ".join(f"{time / whole:.2f}" for time in sharded)
         print(f"| {backend} | {heads}, {new} | {whole:.0f} | {ratios} |", flush=True)

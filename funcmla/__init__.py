@@ -1,5 +1,10 @@
 """Multi-head Latent Attention as pure functions and composable transforms."""
 
+import importlib
+from types import ModuleType
+
+from funcmla.compiler import operators as _operators  # noqa: F401  (registers them)
+from funcmla.compiler.ahead_of_time import Compiled
 from funcmla.compiler.jit import jit
 from funcmla.compiler.lowered import Lowered, Step
 from funcmla.compiler.operations import append, gather, merge, varlen_attention
@@ -22,6 +27,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "Cache",
+    "Compiled",
     "Lowered",
     "Plan",
     "Shard",
@@ -45,3 +51,10 @@ __all__ = [
     "slots",
     "varlen_attention",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`funcmla.interop` and `funcmla.testing` are imported when first used."""
+    if name in ("interop", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,11 +1,9 @@
 """Where the laws run: each backend, with the dtypes and sizes that it is tried on."""
 
-import math
 from typing import NamedTuple
 
 import pytest
 import torch
-from hypothesis import strategies as st
 
 import funcmla as fm
 from funcmla.testing import MODELS, assert_equal_states, strategies
@@ -32,18 +30,19 @@ class Setting(NamedTuple):
         """Moved keys form pages of `interleave`, and a GPU would compile decode for each size."""
         return {"absorbed": False} if move == "keys" and self.device == "cuda" else {}
 
+    @property
+    def nested_moves(self):
+        return ["states"] if self.moving("keys") else ["states", "keys"]
+
+    def compiled(self, f):
+        return fm.jit(f, backend=self.backend)
+
     def assert_equals_oracle(self, f, case, *, on_device=False, **options):
         values = case.values(self.dtype, self.device)
-        state = fm.jit(f, backend=self.backend)(*case.inputs(values=values, on_device=on_device))
+        state = self.compiled(f)(*case.inputs(values=values, on_device=on_device))
         assert state.out.dtype == self.dtype
         assert state.lse.dtype == (F64 if self.dtype == F64 else F32)
         assert_equal_states(state, case.expected(values, **options))
-
-
-def budgets(case, world=1, interleave=1, chunks=8):
-    """Values of `max_keys` that cut the case into anything from one chunk to about `chunks`."""
-    least = max(math.lcm(case.page_size, world * interleave), sum(case.seq_lens) // chunks)
-    return st.integers(least, max(least, sum(case.seq_lens)) + 3)
 
 
 def _param(setting, *marks):

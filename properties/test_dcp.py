@@ -1,5 +1,6 @@
 """Spreading the keys over ranks does not change the answer."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 import funcmla as fm
 from funcmla.testing import Case, assert_equal_states, strategies
-from properties.settings import Setting, budgets, everywhere
+from properties.settings import Setting, everywhere
 
 moves = st.sampled_from(["states", "keys"])
 
@@ -18,7 +19,7 @@ def assert_equals_one_rank(setting, case, shard, build, *, causal=True, **how):
     values = case.values(setting.dtype, setting.device)
 
     def compiled(group):
-        return fm.jit(build(group), backend=setting.backend)
+        return setting.compiled(build(group))
 
     states = case.across_ranks(compiled, values, shard.world, shard.interleave, **how)
     assert_equal_states(states[0], case.expected(values, causal=causal))
@@ -40,10 +41,13 @@ def test_dcp_equals_one_rank(setting, data, shard, move, causal):
 
 
 @everywhere
-@given(data=st.data(), shard=strategies.shards(), move=moves)
+@given(data=st.data(), shard=strategies.shards(), move=st.sampled_from(["keys", "states"]))
 def test_chunked_dcp_equals_one_rank_unchunked(setting, data, shard, move):
     case = data.draw(setting.cases(max_requests=2, **setting.moving(move)))
-    max_keys = data.draw(budgets(case, shard.world, shard.interleave, chunks=4))
+    # The first request is long enough to be cut, wherever the alignment puts the cuts.
+    longer = case.seq_lens[0] + min(math.lcm(case.page_size, shard.world * shard.interleave), 600)
+    case = replace(case, seq_lens=(longer, *case.seq_lens[1:]))
+    max_keys = data.draw(strategies.budgets(case, shard, chunks=4))
 
     def build(group):
         return fm.chunked(fm.dcp(fm.attention(case.scale), group, move=move), max_keys)
@@ -56,7 +60,7 @@ def test_chunked_dcp_equals_one_rank_unchunked(setting, data, shard, move):
 def test_the_preset_with_a_group_equals_one_rank(setting, data, shard, heads):
     case = data.draw(setting.cases(absorbed=False, max_requests=3, of_heads=[1, 3]))
     case = replace(case, heads=case.heads * (shard.world if heads == "sharded" else 1))
-    max_keys = data.draw(budgets(case, shard.world, shard.interleave, chunks=3))
+    max_keys = data.draw(strategies.budgets(case, shard, chunks=3))
 
     def build(group):
         return fm.mla(case.scale, max_keys=max_keys, group=group, heads=heads)
@@ -68,10 +72,20 @@ def test_the_preset_with_a_group_equals_one_rank(setting, data, shard, heads):
 @pytest.mark.parametrize(
     ("case", "shard"),
     [
-        pytest.param(Case((1, 2), (1, 2), 2, page_size=64), fm.Shard(0, 8), id="shorter than the group"),
+        pytest.param(
+            Case((1, 2), (1, 2), 2, page_size=64), fm.Shard(0, 8), id="shorter than the group"
+        ),
         pytest.param(Case((4,), (66,), 2, page_size=64), fm.Shard(0, 4, 64), id="empty ranks"),
-        pytest.param(Case((3, 5), (700, 260), 2, page_size=64), fm.Shard(0, 3, 64), id="page = interleave = 64"),
-        pytest.param(Case((2, 3), (300, 290), 2, page_size=64, shared_prefix=270), fm.Shard(0, 2), id="shared prefix pages"),
+        pytest.param(
+            Case((3, 5), (700, 260), 2, page_size=64),
+            fm.Shard(0, 3, 64),
+            id="page = interleave = 64",
+        ),
+        pytest.param(
+            Case((2, 3), (300, 290), 2, page_size=64, shared_prefix=270),
+            fm.Shard(0, 2),
+            id="shared prefix pages",
+        ),
     ],
 )
 def test_the_cases_that_broke_other_engines(backend, device, case, shard, move):

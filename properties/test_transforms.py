@@ -1,10 +1,14 @@
 """No transform changes the answer, in `out` or in `lse`."""
 
+from dataclasses import replace
+
 from hypothesis import given
 from hypothesis import strategies as st
 
 import funcmla as fm
-from properties.settings import budgets, everywhere
+from funcmla.testing import assert_equal_states, strategies
+from funcmla.testing.strategies import budgets
+from properties.settings import everywhere
 
 
 @everywhere
@@ -13,6 +17,14 @@ def test_attention_equals_the_oracle(setting, data, causal, on_device):
     case = data.draw(setting.cases())
     attend = fm.attention(case.scale, causal=causal)
     setting.assert_equals_oracle(attend, case, causal=causal, on_device=on_device)
+
+
+@everywhere
+@given(data=st.data(), context=st.integers(200, 700))
+def test_decode_equals_the_oracle_where_cores_share_a_request(setting, data, context):
+    case = data.draw(setting.cases(absorbed=True, max_requests=2, max_query_len=4))
+    case = replace(case, seq_lens=(case.seq_lens[0] + context, *case.seq_lens[1:]))
+    setting.assert_equals_oracle(fm.attention(case.scale), case)
 
 
 @everywhere
@@ -39,3 +51,32 @@ def test_routed_attention_equals_either_side(setting, data, parity):
     rule = None if parity is None else lambda new, length: (new + length) % 2 == parity
     routed = fm.route(fm.absorb(attend), fm.chunked(attend, data.draw(budgets(case))), rule=rule)
     setting.assert_equals_oracle(routed, case)
+
+
+@everywhere
+@given(data=st.data())
+def test_any_valid_plan_gives_the_same_answer(setting, data):
+    case = data.draw(setting.cases())
+    max_keys = data.draw(budgets(case, chunks=3))
+    plan = data.draw(strategies.plans(case, max_keys))
+    attend = fm.chunked(fm.attention(case.scale), max_keys, planner=lambda *_: plan)
+    setting.assert_equals_oracle(attend, case)
+
+
+@everywhere
+@given(data=st.data(), shard=st.none() | strategies.shards(max_world=3))
+def test_any_nesting_of_the_transforms_equals_the_definition(setting, data, shard):
+    case = data.draw(setting.cases(max_requests=3))
+    nesting = data.draw(strategies.nestings(case, shard, moves=setting.nested_moves))
+    values, attend = case.values(setting.dtype, setting.device), fm.attention(case.scale)
+
+    def build(group):
+        # Compiled inside too, so that kernels also run behind a part that is opaque.
+        return setting.compiled(nesting.build(setting.compiled(attend), group))
+
+    if shard is None:
+        states = [build(None)(*case.inputs(values=values))]
+    else:
+        states = case.across_ranks(build, values, shard.world, shard.interleave)
+    for state in states:
+        assert_equal_states(state, case.expected(values))

@@ -21,7 +21,9 @@ def check_against_one_rank(group, rank, world, device):
     values = case.values(dtype, device)
     exact = case.expected(values)
     for interleave in (1, 64):
-        q, cache, batch, weights = case.inputs(shard=fm.Shard(rank, world, interleave), values=values)
+        q, cache, batch, weights = case.inputs(
+            shard=fm.Shard(rank, world, interleave), values=values
+        )
         mla = fm.mla(case.scale, max_keys=256, group=group)
         assert_equal_states(mla(q, cache, batch, weights), exact)
         own = slice(2 * rank, 2 * rank + 2)

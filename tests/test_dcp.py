@@ -19,10 +19,24 @@ ATTEND = fm.attention(CASE.scale)
 
 def run_ranks(tmp_path, job, world, library="gloo", device="cpu"):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "tests.ranks_in_processes", job, library, device, tmp_path / "store"]
+    env = os.environ | {
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "OMP_NUM_THREADS": "1",
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "tests.ranks_in_processes",
+        job,
+        library,
+        device,
+        tmp_path / "store",
+    ]
     root = Path(__file__).parent.parent
-    ranks = [subprocess.Popen([*command, str(r), str(world)], env=env, cwd=root) for r in range(world)]
+    ranks = [
+        subprocess.Popen([*command, str(r), str(world)], env=env, cwd=root) for r in range(world)
+    ]
     try:
         assert [rank.wait(timeout=300) for rank in ranks] == [0] * world
     finally:
@@ -60,7 +74,9 @@ def test_states_cost_one_collective_with_the_lse_beside_the_output():
 
 
 def test_states_cost_two_collectives_with_sharded_heads():
-    sent = collectives_of(lambda g: fm.absorb(fm.dcp(ATTEND, g, heads="sharded")), sharded_heads=True)
+    sent = collectives_of(
+        lambda g: fm.absorb(fm.dcp(ATTEND, g, heads="sharded")), sharded_heads=True
+    )
     assert [name for name, _ in sent] == ["all_gather", "all_to_all"]
 
 
@@ -97,7 +113,9 @@ def test_keys_travel_a_chunk_ahead_in_bounded_memory_with_no_merge_pass():
     assert long.workspace_bytes == pytest.approx(short.workspace_bytes, rel=0.01)
 
 
-@pytest.mark.parametrize("shard", [fm.Shard(), fm.Shard(0, 3), None], ids=["whole", "world", "rank"])
+@pytest.mark.parametrize(
+    "shard", [fm.Shard(), fm.Shard(0, 3), None], ids=["whole", "world", "rank"]
+)
 @pytest.mark.parametrize("move", ["states", "keys"])
 def test_a_shard_that_does_not_match_raises_before_any_collective(shard, move):
     def attend(group):

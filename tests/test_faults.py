@@ -14,7 +14,10 @@ BF16, INF, NAN = torch.bfloat16, math.inf, math.nan
 
 
 def state(out, lse, device, dtype=BF16):
-    return fm.State(torch.full((1, 1, 1), out, dtype=dtype, device=device), torch.full((1, 1), lse, device=device))
+    return fm.State(
+        torch.full((1, 1, 1), out, dtype=dtype, device=device),
+        torch.full((1, 1), lse, device=device),
+    )
 
 
 def paged(sequences, query_lens, page_size=16):
@@ -35,7 +38,9 @@ def counting(length, device, dtype=BF16, width=576):
 
 def on_ranks(world, cache, batch, q, build, backend, interleave=1):
     shards = shard_cache(cache, batch, world, interleave)
-    return simulate_ranks(world, lambda g: fm.jit(build(g), backend=backend)(q, *shards[g.rank()]))[0]
+    return simulate_ranks(world, lambda g: fm.jit(build(g), backend=backend)(q, *shards[g.rank()]))[
+        0
+    ]
 
 
 def plain_dcp(group):
@@ -97,9 +102,13 @@ def ints(device, *lists):
     return [torch.tensor(numbers, dtype=torch.int32, device=device) for numbers in lists]
 
 
-@pytest.mark.parametrize("lengths", [([0, 1], [5]), ([0, 1, 2], [5, 0])], ids=["past the end", "length 0"])
+@pytest.mark.parametrize(
+    "lengths", [([0, 1], [5]), ([0, 1, 2], [5, 0])], ids=["past the end", "length 0"]
+)
 def test_padding_is_not_written_into_the_cache(backend, device, lengths):
-    cache = fm.Cache(torch.zeros(3, 16, 576, dtype=BF16, device=device), latent_dim=512, rope_dim=64)
+    cache = fm.Cache(
+        torch.zeros(3, 16, 576, dtype=BF16, device=device), latent_dim=512, rope_dim=64
+    )
     table = [[1]] * len(lengths[1])
     batch = fm.device_batch(*ints(device, *lengths, table), tokens=2, max_query_len=1)
     rows = torch.tensor([1, NAN], dtype=BF16, device=device)[:, None].expand(2, 576)
@@ -120,12 +129,18 @@ def test_odd_head_counts(backend, device, heads):
         assert_equal_states(attend(*case.inputs(values=values)), case.expected(values))
 
 
-@pytest.mark.parametrize("widths", [(256, 64, 64, 128), (256, 32, 64, 64), (512, 0, 256, 256), (512, 64, 192, 256)], ids=str)
+@pytest.mark.parametrize(
+    "widths",
+    [(256, 64, 64, 128), (256, 32, 64, 64), (512, 0, 256, 256), (512, 64, 192, 256)],
+    ids=str,
+)
 def test_other_widths(backend, device, widths):
     case = Case((1, 40), (90, 70), 2, Widths(*widths), page_size=64)
     values, attend = case.values(BF16, device), fm.attention(case.scale)
     routed = fm.route(fm.absorb(attend), fm.chunked(attend, 64), rule=lambda new, _: new == 1)
-    assert_equal_states(fm.jit(routed, backend=backend)(*case.inputs(values=values)), case.expected(values))
+    assert_equal_states(
+        fm.jit(routed, backend=backend)(*case.inputs(values=values)), case.expected(values)
+    )
 
 
 def test_strides_are_not_taken_from_shapes(backend, device):
@@ -136,16 +151,22 @@ def test_strides_are_not_taken_from_shapes(backend, device):
         layer = cache.pages.new_full((len(cache.pages), 3, 16, 576), NAN)[:, 1].copy_(cache.pages)
         strided = replace(cache, pages=layer)
         assert strided.pages.data_ptr() == layer.data_ptr()
-        heads_first = q.new_full((16, 9, q.shape[2] + 64), NAN).transpose(0, 1)[1:8, :, :-64].copy_(q)
+        heads_first = (
+            q.new_full((16, 9, q.shape[2] + 64), NAN).transpose(0, 1)[1:8, :, :-64].copy_(q)
+        )
         assert_same_bits(attend(heads_first, strided, batch, weights), packed)
         pair = tuple(part.contiguous() for part in q.split([q.shape[2] - 64, 64], -1))
         assert_same_bits(attend(pair, strided, batch, weights), packed)
         turned = fm.State(*(x.transpose(0, 1).contiguous().transpose(0, 1) for x in packed))
-        assert_same_bits(fm.merge(turned, packed, backend=backend), fm.merge(packed, packed, backend=backend))
+        assert_same_bits(
+            fm.merge(turned, packed, backend=backend), fm.merge(packed, packed, backend=backend)
+        )
 
 
 @pytest.mark.parametrize("move", ["states", "keys"])
-@pytest.mark.parametrize(("size", "budget", "contexts"), [(1, 256, [100] * 3), (64, 65536, [29701, 2050, 939])])
+@pytest.mark.parametrize(
+    ("size", "budget", "contexts"), [(1, 256, [100] * 3), (64, 65536, [29701, 2050, 939])]
+)
 def test_chunks_are_aligned(backend, device, move, size, budget, contexts):
     sequences = [counting(n + 1, device, torch.float32, 65) for n in contexts]
     cache, batch = paged(sequences, [1] * 3, max(size, 16))
@@ -171,10 +192,45 @@ def test_a_length_past_the_block_table(backend, device):
     assert fm.append(cache, batch, q[:, 0], donate=True, backend=backend).pages[3].isnan().all()
 
 
-@pytest.mark.parametrize(("world", "length", "means"), [(4, 2, [0.5]), (2, 4, [1.0, 1.5])], ids=["shorter than the group", "mask by global position"])
+@pytest.mark.parametrize(
+    ("world", "length", "means"),
+    [(4, 2, [0.5]), (2, 4, [1.0, 1.5])],
+    ids=["shorter than the group", "mask by global position"],
+)
 def test_dcp_counts_each_visible_key_once(backend, device, world, length, means):
     cache, batch = paged([counting(length, device)], [len(means)])
     q = cache.pages.new_zeros(len(means), 16, 576)
     out, lse = on_ranks(world, cache, batch, q, plain_dcp, backend)
     assert [row.unique().item() for row in out] == means
     assert lse[:, 0].tolist() == pytest.approx([math.log(2 * mean + 1) for mean in means])
+
+
+@pytest.mark.parametrize("move", ["states", "keys"])
+def test_the_float8_scale_is_not_lost_between_ranks(backend, device, move):
+    case = Case((2,), (42,))
+    q, cache, batch, weights = case.inputs(BF16, device)
+    cache = replace(
+        cache, pages=(cache.pages.cpu() * 2).to(torch.float8_e4m3fn).to(device), scale=0.5
+    )
+    attend, shards = fm.attention(case.scale), shard_cache(cache, batch, 2)
+
+    def spread(group):
+        f = fm.jit(fm.chunked(fm.dcp(attend, group, move=move), 32), backend=backend)
+        return f(q, *shards[group.rank()], weights)
+
+    assert_equal_states(simulate_ranks(2, spread)[0], attend(q, cache, batch, weights))
+
+
+@pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.float8_e4m3fnuz], ids=str)
+def test_float8_saturates_and_every_byte_reads_back(backend, device, stored):
+    every = torch.arange(256, dtype=torch.uint8).view(stored).view(1, 1, 256)
+    cache = fm.Cache(every.to(device), latent_dim=256, rope_dim=0)
+    batch = fm.host_batch([1], [1], [[0]])
+    rows = fm.gather(cache, batch, backend=backend).rows
+    torch.testing.assert_close(rows.cpu(), every[0].float(), rtol=0, atol=0, equal_nan=True)
+    largest, wanted = torch.finfo(stored).max, rows.clone()
+    rows[0, :3], wanted[0, :3] = torch.tensor([[500, -1e30, INF], [largest, -largest, largest]])
+    again = fm.gather(
+        fm.append(cache, batch, rows, donate=False, backend=backend), batch, backend=backend
+    )
+    torch.testing.assert_close(again.rows, wanted, rtol=0, atol=0, equal_nan=True)

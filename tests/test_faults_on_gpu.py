@@ -107,7 +107,9 @@ def test_more_requests_than_a_grids_second_axis_allows(backend):
     assert torch.equal(state.out[:, 0], rows[:, :512]) and not state.lse.any()
     assert torch.equal(fm.merge(state, state, backend=backend).out, state.out)
     copying = fm.Weights.from_kv_b(torch.eye(256, 512, dtype=BF16, device="cuda"), 1, 128)
-    assert torch.equal(attend(zeros(count, 1, 192), cache, batch, copying).out[:, 0], rows[:, 128:256])
+    assert torch.equal(
+        attend(zeros(count, 1, 192), cache, batch, copying).out[:, 0], rows[:, 128:256]
+    )
 
 
 def test_a_long_context_does_not_run_out_of_memory(backend):

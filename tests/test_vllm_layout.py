@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import funcmla as fm
+from properties.test_plans import vllm_chunk_count
 
 GOLDEN = json.loads((Path(__file__).parent / "data" / "vllm_golden.json").read_text())
 
@@ -26,7 +27,8 @@ def test_slots_and_append_slot_for_slot(case, backend, device):
     starts, size, tokens = case["query_start_loc"], case["block_size"], case["num_tokens_padded"]
     ends = [case["positions"][stop - 1] + 1 if stop else 0 for stop in starts[1:]]
     tensors = [
-        torch.tensor(x, dtype=torch.int32, device=device) for x in (starts, ends, case["block_table"])
+        torch.tensor(x, dtype=torch.int32, device=device)
+        for x in (starts, ends, case["block_table"])
     ]
     rows = torch.arange(1.0, tokens + 1, device=device)[:, None]
     pages = torch.zeros(int(tensors[2].max()) + 1, size, 1, device=device)
@@ -44,3 +46,9 @@ def test_slots_and_append_slot_for_slot(case, backend, device):
 def test_plans_have_no_more_chunks(case):
     sizes = [case[name] for name in ("workspace_size", "block_size", "dcp_size", "interleave")]
     assert len(fm.plan_chunks(case["context_lens"], *sizes)) <= len(case["chunks"])
+
+
+@recorded("packed_chunk_plans")
+def test_the_laws_count_vllms_chunks_rightly(case):
+    sizes = case["workspace_size"], case["chunk_alignment"], case["dcp_size"] * case["interleave"]
+    assert vllm_chunk_count(case["context_lens"], *sizes) == len(case["chunks"])

@@ -1,7 +1,7 @@
 """Choosing the interpreter for a backend's name."""
 
+import importlib.util
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from funcmla.core import checks
 from funcmla.core.primitives import Primitives
 from funcmla.core.tracing import is_followed
+from funcmla.kernels.targets import INTERPRETER, Target, target_of
 
 BACKENDS = ("auto", "torch", "triton", "hopper")
 
@@ -25,10 +26,10 @@ def check_backend(backend: str) -> str:
     return backend
 
 
-def choose(backend: str, lead: Tensor, *others: object, absent: Any = None) -> Primitives:
+def choose(backend: str, lead: Tensor, *others: object, absent: Target | None = None) -> Primitives:
     """The interpreter for these tensors, the first of which sets the dtype and device.
 
-    `absent` is a `Target` to plan for without running: the tensors may then be anywhere.
+    `absent` is a GPU to plan for without running: the tensors may then be anywhere.
     """
     if backend == "torch":
         return InTorch(backend, "it was asked for")
@@ -55,23 +56,23 @@ def _for_device(backend: str, device: torch.device) -> Primitives:
         import triton
     except ImportError:
         return _without_kernels(backend, "Triton is not installed")
-    from funcmla.kernels import targets
-
     if triton.knobs.runtime.interpret and device.type in ("cpu", "cuda"):
         if backend == "auto":
             return InTorch(backend, "Triton is set to interpret")
-        return _kernels(backend, targets.INTERPRETER, device)
+        return _kernels(backend, INTERPRETER, device)
     if device.type != "cuda":
         hint = " (TRITON_INTERPRET=1 allows the CPU)" if backend == "triton" else ""
         return _without_kernels(backend, f"the tensors are on {device}, not a GPU{hint}")
-    return _kernels(backend, targets.target_of(device), device)
+    return _kernels(backend, target_of(device), device)
 
 
-def _kernels(backend: str, target: Any, device: torch.device) -> Primitives:
+def _kernels(backend: str, target: Target, device: torch.device) -> Primitives:
+    if importlib.util.find_spec("triton") is None:
+        return _without_kernels(backend, "Triton is not installed")
     from funcmla.compiler.kernel_primitives import KernelPrimitives
     from funcmla.kernels.launch import run
 
-    if target.name.startswith("sm_") and int(target.name[3:]) < 80:
+    if 0 < target.capability < 80:
         return _without_kernels(backend, f"the kernels need sm_80 or later, not {target.name}")
     if backend == "hopper" and target.name != "sm_90":
         raise ValueError(f'backend="hopper" needs an sm_90 GPU, not {target.name}; use "auto"')

@@ -1,8 +1,12 @@
 """What `lower` returns: the steps of one call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
+
+from funcmla.compiler.ahead_of_time import Compiled, compile_for
+from funcmla.kernels.targets import Target
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,14 @@ class Lowered:
     reasons: tuple[str, ...]
     steps: tuple[Step, ...]
     workspace_bytes: int
+    _for_target: Callable[[Target], "Lowered"] = field(compare=False)
+
+    def compile(self, target: str) -> Compiled:
+        """Builds this call's kernels for a GPU that need not be present, such as "gfx942".
+
+        It raises if one does not fit that GPU's shared memory.
+        """
+        return compile_for(target, self._for_target)
 
     @property
     def flops(self) -> int:

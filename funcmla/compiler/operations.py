@@ -1,20 +1,20 @@
 """The public operations outside an expression. On a GPU they run as kernels."""
 
 import functools
-from dataclasses import replace
 
 import torch
 from jaxtyping import Float, Int32
 from torch import Tensor
 
 from funcmla.compiler.backends import check_backend, choose
-from funcmla.core import checks
+from funcmla.core import checks, opaque
 from funcmla.core.batch import Batch, for_all_requests
 from funcmla.core.cache import Cache, check_operand
 from funcmla.core.call import check_tokens
 from funcmla.core.paging import Gathered, bound_to, check_gather
 from funcmla.core.scoring import Scoring
 from funcmla.core.state import State, checked_state
+from funcmla.core.tracing import is_followed, outside_the_graph
 from funcmla.core.varlen import checked_varlen
 
 NewRows = (
@@ -31,8 +31,14 @@ def append(
     `donate=True` reuses the cache's buffer, which is the library's only write in place.
     `donate=False` copies all the pages and leaves `cache` as it was.
     """
-    batch = bound_to(cache, batch)
     checks.instance("donate", donate, bool)
+    if torch.compiler.is_compiling():
+        if is_followed(*(parts := opaque.as_list(rows)), cache.pages, cache.scale):
+            return outside_the_graph(append, cache, batch, rows, donate=donate, backend=backend)
+        cache = cache if donate else _copy(cache)
+        torch.ops.funcmla.append(backend, parts, cache.pages, *opaque.flatten(cache, batch))
+        return cache
+    batch = bound_to(cache, batch)
     widths = ("latent", cache.latent_dim), cache.rope_dim
     latent, rope = checks.split_at_rope("rows", rows, ("tokens",), *widths)
     check_operand("rows", latent, cache)
@@ -40,11 +46,15 @@ def append(
     ops = choose(check_backend(backend), latent, rope, cache.pages, cache.scale)
     if cache.quantized and torch.is_grad_enabled() and (latent.requires_grad or rope.requires_grad):
         raise ValueError("rows require a gradient, which a float8 cache cannot keep; detach them")
-    if not donate:
-        cache = replace(cache, pages=cache.pages.clone())
+    cache = cache if donate else _copy(cache)
     if len(latent) and len(cache.pages):
         ops.append(cache, batch, latent, rope)
     return cache
+
+
+def _copy(cache: Cache) -> Cache:
+    widths = {"latent_dim": cache.latent_dim, "rope_dim": cache.rope_dim}
+    return Cache(cache.pages.clone(), **widths, scale=cache.scale)
 
 
 def gather(
@@ -74,6 +84,11 @@ def merge(*states: State, backend: str = "auto") -> State:
     """
     if not states:
         raise ValueError("merge needs at least one state")
+    if torch.compiler.is_compiling():
+        outs, lses = [state[0] for state in states], [state[1] for state in states]
+        if is_followed(*outs, *lses):
+            return outside_the_graph(merge, *states, backend=backend)
+        return State(*torch.ops.funcmla.merge(backend, outs, lses))
     states = tuple(checked_state(f"states[{i}]", state) for i, state in enumerate(states))
     first = states[0].out
     for i, (out, _) in enumerate(states):
@@ -104,6 +119,12 @@ def varlen_attention(
     A causal mask aligns bottom-right: a request's last query sees all of its keys. `groups` divides
     `heads`. Tokens past `query_start[-1]` get the empty state.
     """
+    if torch.compiler.is_compiling():
+        tensors = [q, k, v, query_start, key_start]
+        if is_followed(*tensors):
+            options = {"max_query_len": max_query_len, "scale": scale, "causal": causal}
+            return outside_the_graph(varlen_attention, *tensors, **options, backend=backend)
+        return State(*torch.ops.funcmla.varlen(backend, tensors, max_query_len, scale, causal))
     scoring = Scoring(checks.positive("scale", scale), checks.instance("causal", causal, bool))
     query, keys = checked_varlen(q, k, v, query_start, key_start, max_query_len)
     ops = choose(check_backend(backend), q, k, v)

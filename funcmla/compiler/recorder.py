@@ -23,15 +23,17 @@ from funcmla.core.primitives import TORCH, Primitives, name_of
 from funcmla.core.scoring import Keys, Scoring
 from funcmla.core.state import State, empty_state
 from funcmla.core.weights import Weights
+from funcmla.kernels.targets import TARGETS, Target
 
 T = TypeVar("T")
 
 
 @dataclass
 class Tape:
-    """`call` is the real one, whose tensors decide the backend."""
+    """`call` is the real one, whose tensors decide the backend unless a `target` is given."""
 
     call: Call
+    target: Target | None
     reasons: dict[str, None] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     launches: list[Any] = field(default_factory=list)
@@ -48,7 +50,8 @@ class Recorder(Primitives):
 
     def using(self, backend: str) -> "Recorder":
         tape = self.tape
-        inner = choose(backend, *tape.call.tensors(), absent=_absent_target(backend, tape.call))
+        absent = tape.target or _absent_target(backend, tape.call)
+        inner = choose(backend, *tape.call.tensors(), absent=absent)
         if isinstance(inner, InTorch):
             tape.reasons[f'backend "{backend}": PyTorch, because {inner.reason}'] = None
             return Recorder(tape, inner)
@@ -143,14 +146,15 @@ class Recorder(Primitives):
         return self._step("attend", what, 0, _size(call.q), run)
 
 
-def lower(f: Expression, call: Call) -> Lowered:
-    tape, meta = Tape(call), on_meta(call)
+def lower(f: Expression, call: Call, target: Target | None = None) -> Lowered:
+    tape, meta = Tape(call, target), on_meta(call)
     with PeakMemory() as memory:
         f.evaluate(Recorder(tape, TORCH), meta)
-    return Lowered(repr(f), tuple(tape.reasons), tuple(tape.steps), memory.peak)
+    again = torch.set_grad_enabled(torch.is_grad_enabled())(partial(lower, f, meta))
+    return Lowered(repr(f), tuple(tape.reasons), tuple(tape.steps), memory.peak, again)
 
 
-def _absent_target(backend: str, call: Call) -> Any:
+def _absent_target(backend: str, call: Call) -> Target | None:
     """The GPU to plan for when a kernel backend is named but could not run on these tensors."""
     if backend in ("auto", "torch") or call.device.type == "cuda":
         return None
@@ -158,10 +162,8 @@ def _absent_target(backend: str, call: Call) -> Any:
         import triton
     except ImportError:
         return None
-    from funcmla.kernels.targets import H100
-
     interpreted = triton.knobs.runtime.interpret and call.device.type == "cpu"
-    return None if interpreted and backend == "triton" else H100
+    return None if interpreted and backend == "triton" else TARGETS["sm_90"]
 
 
 def _traceable(scoring: Scoring) -> Scoring:

@@ -1,18 +1,22 @@
 """Which queries see which keys."""
 
+import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Int, Int32, Int64
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.lengths import DeviceLengths, HostLengths, Ranges, memoised
+from funcmla.core.lengths import DeviceLengths, HostLengths, Ranges, memoised, outliving_the_call
 from funcmla.core.pytree import describe, node
 from funcmla.core.shard import Shard
 
 UNSHARDED = Shard()
+BY_HANDLE: weakref.WeakValueDictionary[int, "Batch"] = weakref.WeakValueDictionary()
 
 
 @node("block_table", "_lengths")
@@ -28,6 +32,16 @@ class Batch:
     shard: Shard
     first_head: int
     _lengths: HostLengths | DeviceLengths
+    _handle: Tensor = field(init=False, compare=False)  # a host batch's key in BY_HANDLE
+
+    def __post_init__(self) -> None:
+        if isinstance(self._lengths, HostLengths):
+            BY_HANDLE[id(self)] = self
+            with outliving_the_call():
+                object.__setattr__(self, "_handle", torch.from_numpy(np.array([id(self)])))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch, (self.block_table, self.shard, self.first_head, self._lengths)
 
     @property
     def query_start(self) -> Int32[Tensor, " requests+1"]:

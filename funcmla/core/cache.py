@@ -10,7 +10,7 @@ from funcmla.core import checks
 from funcmla.core.pytree import describe, node
 
 
-@node("pages", "scale")
+@node("pages", "scale", checked=True)
 @dataclass(frozen=True, eq=False, repr=False)
 class Cache:
     """One layer's cache rows, each a latent followed by a rope key.

@@ -2,16 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from funcmla.core import opaque
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call, Queries, checked_call
 from funcmla.core.primitives import TORCH, Primitives, name_of
 from funcmla.core.state import State
+from funcmla.core.tracing import is_followed, outside_the_graph
 from funcmla.core.weights import Weights
 
 AttentionFunction = Callable[..., State]
@@ -19,6 +22,15 @@ AttentionFunction = Callable[..., State]
 
 class Expression(ABC):
     """An attention function that can run under any interpreter of the primitives."""
+
+    _named: opaque.Named
+
+    def __post_init__(self) -> None:
+        if not torch.compiler.is_compiling():
+            self.__dict__["_named"] = opaque.named(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))  # type: ignore[arg-type]
 
     def __call__(
         self, q: Queries, cache: Cache, batch: Batch, weights: Weights | None = None
@@ -28,6 +40,12 @@ class Expression(ABC):
         With `weights=None` the up-projections are the identity: `q` is latent + rope wide and
         `out` is latent wide.
         """
+        if torch.compiler.is_compiling():
+            parts, matrices = opaque.as_list(q), [] if weights is None else [weights.uk, weights.uv]
+            if is_followed(*parts, *matrices, cache.pages, cache.scale):
+                return outside_the_graph(self, q, cache, batch, weights)
+            context = cache.pages, *opaque.flatten(cache, batch)
+            return State(*opaque.ATTEND(opaque.name_of(self), parts, matrices, *context))
         return self.evaluate(TORCH, checked_call(q, cache, batch, weights))
 
     def evaluate(self, ops: Primitives, call: Call) -> State:

@@ -1,6 +1,7 @@
 """A batch's lengths and key ranges, known on the host or living on a device. Internal."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
@@ -26,12 +27,18 @@ class Ranges(NamedTuple):
     key_start: Tensor | None  # where each request's local keys begin once packed, if known
 
 
+@contextmanager
+def outliving_the_call() -> Iterator[None]:
+    """Tensors made here are tied to neither inference mode nor a `torch.func` transform."""
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        yield
+
+
 def memoised(owner: object, key: Hashable, make: Callable[[], T]) -> T:
     """`make()`, computed once for this owner."""
     memo: dict[Hashable, Any] = owner.__dict__.setdefault("_memo", {})
     if key not in memo:
-        # The value outlives this call, so it must not be tied to the modes that surround it.
-        with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        with outliving_the_call():
             memo[key] = make()
     found: T = memo[key]
     return found

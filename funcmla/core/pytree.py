@@ -10,17 +10,11 @@ from torch.utils._pytree import register_pytree_node
 T = TypeVar("T")
 
 
-def unchecked(kind: type[T], **values: Any) -> T:
-    """An instance built without its constructor's checks, which only real tensors can pass."""
-    value = object.__new__(kind)
-    value.__dict__.update(values)
-    return value
-
-
-def node(*children: str) -> Callable[[type[T]], type[T]]:
+def node(*children: str, checked: bool = False) -> Callable[[type[T]], type[T]]:
     """Registers a dataclass whose `children` hold tensors, or numbers standing in for them.
 
     Numbers go in the context, not among the leaves, because `vmap` rejects such leaves.
+    A `checked` class is rebuilt without its constructor, which only real tensors can pass.
     """
 
     def register(kind: Any) -> Any:
@@ -34,7 +28,12 @@ def node(*children: str) -> Callable[[type[T]], type[T]]:
 
         def unflatten(leaves: Iterable[Any], context: Any) -> Any:
             dynamic, static = context
-            return unchecked(kind, **dict(zip(dynamic, leaves, strict=True)), **dict(static))
+            values = dict(zip(dynamic, leaves, strict=True)) | dict(static)
+            if not checked:
+                return kind(**values)
+            value = object.__new__(kind)
+            value.__dict__.update(values)
+            return value
 
         register_pytree_node(kind, flatten, unflatten)
         return kind

@@ -1,12 +1,20 @@
 """Whether PyTorch is following a computation, so that it must stay in PyTorch's own operations."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+T = TypeVar("T")
+
 
 def is_followed(*values: object) -> bool:
     """True under autograd, forward-mode differentiation, or a `torch.func` transform."""
+    if torch.compiler.is_compiling():
+        wanted = (isinstance(value, Tensor) and value.requires_grad for value in values)
+        return torch.is_grad_enabled() and any(wanted)
     if torch._C._are_functorch_transforms_active():
         return True
     backward, forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
@@ -17,3 +25,9 @@ def is_followed(*values: object) -> bool:
             if forward and forward_ad.unpack_dual(value).tangent is not None:
                 return True
     return False
+
+
+@torch._disable_dynamo
+def outside_the_graph(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """Under `torch.compile`, breaks the graph: our operators would drop a gradient."""
+    return function(*arguments, **options)

@@ -9,7 +9,7 @@ from funcmla.core import checks
 from funcmla.core.pytree import describe, node
 
 
-@node("uk", "uv")
+@node("uk", "uv", checked=True)
 @dataclass(frozen=True, eq=False, repr=False)
 class Weights:
     """Head h's key is `(uk[h] @ latent, rope key)` and its value is `uv[h] @ latent`."""

@@ -1,1 +1,11 @@
 """funcmla behind other libraries' interfaces."""
+
+import importlib
+from types import ModuleType
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Each is imported when first used, as some need an extra."""
+    if name in ("flash_attn", "flash_mla", "lse", "transformers", "vllm"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -36,7 +36,9 @@ def _lanes(blocks: int, programs: int) -> int:
     return max(range(1, min(blocks, programs, 8) + 1), key=usefulness)
 
 
-def launch_split(launch: Launcher, target: Target, call: Decode, decode: Launch) -> tuple[Tensor, Tensor]:
+def launch_split(
+    launch: Launcher, target: Target, call: Decode, decode: Launch
+) -> tuple[Tensor, Tensor]:
     """Adds the shared arguments to a decode kernel's own, runs it, and then `combine`."""
     requests, latent, rows = call.requests, call.cache.latent, decode.arguments["ROWS"]
     lanes = _lanes(-(-call.rows // rows), decode.grid[0])
@@ -45,7 +47,9 @@ def launch_split(launch: Launcher, target: Target, call: Decode, decode: Launch)
     lse = out.new_empty((requests.tokens, requests.heads), dtype=torch.float32)
     records = lse.new_empty((2 * programs, 4), dtype=torch.int32)
     results = {
-        "split": Split(programs // lanes, lanes, rows, records, lse.new_empty((2 * programs, rows))),
+        "split": Split(
+            programs // lanes, lanes, rows, records, lse.new_empty((2 * programs, rows))
+        ),
         "partial": view(lse.new_empty((2 * programs * rows, latent))),
         "out": view(out),
         "lse": lse,
@@ -63,7 +67,8 @@ def launch_split(launch: Launcher, target: Target, call: Decode, decode: Launch)
     arguments = decode.arguments | inputs | results
     launch(Launch(decode.kernel, (programs, decode.grid[1]), arguments, decode.options))
     helpers = -(-min(rows, call.rows) // 8)
-    early = {"launch_pdl": True} if target.launches_early else {}
+    # From sm_90 on, a kernel can be launched while the one that it waits for is still running.
+    early = {"launch_pdl": True} if target.capability >= 90 else {}
     arguments = results | {"COLUMNS": padded(latent), "EARLY": bool(early)}
     options = {"num_warps": 4, "num_stages": 1} | early
     launch(Launch(combine, (2 * programs, helpers), arguments, options))

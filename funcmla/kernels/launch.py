@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,14 @@ class Launch(NamedTuple):
         family = self.kernel.fn.__module__.split(".")[-2]
         return f"{family}.{self.kernel.fn.__name__}"
 
+    @property
+    def variant(self) -> tuple[Any, ...]:
+        """Launches that agree in this share one compiled kernel."""
+        kinds = [
+            value if name.isupper() else _kind(value) for name, value in self.arguments.items()
+        ]
+        return self.kernel.fn, *self.options.values(), *kinds
+
     def without_tensors(self) -> "Launch":
         """Stand-in arguments, from which Triton compiles the kernel for every call of this kind."""
         arguments = {
@@ -44,12 +52,13 @@ class Pointer(NamedTuple):
     aligned: bool
 
 
+@dataclass(frozen=True)
 class _StandInTensor:
-    def __init__(self, pointer: Pointer) -> None:
-        self.dtype, self._address = pointer.dtype, 16 if pointer.aligned else 8
+    dtype: torch.dtype
+    aligned: bool
 
     def data_ptr(self) -> int:
-        return self._address
+        return 16 if self.aligned else 8
 
 
 def _stride_class(stride: int) -> int:
@@ -73,7 +82,7 @@ def _kind(value: Any) -> Any:
     if kind is View:
         pointer = Pointer(value.base.dtype, value.base.data_ptr() % 16 == 0)
         return View(pointer, tuple(map(_stride_class, value.strides)))  # type: ignore[arg-type]
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | _StandInTensor):
         return Pointer(value.dtype, False)
     if isinstance(value, tuple):
         return tuple.__new__(kind, map(_kind, value))
@@ -89,9 +98,9 @@ class Descriptor(NamedTuple):
 
 def _stand_in(kind: Any, value: Any) -> Any:
     if isinstance(kind, Pointer):
-        return _StandInTensor(kind)
+        return _StandInTensor(*kind)
     if isinstance(kind, Descriptor):
-        return replace(value, base=_StandInTensor(Pointer(kind.dtype, True)))
+        return replace(value, base=_StandInTensor(kind.dtype, True))
     if isinstance(kind, tuple):
         return tuple.__new__(type(kind), map(_stand_in, kind, value))
     return kind
@@ -107,14 +116,13 @@ _compiling = threading.Lock()
 
 def run(launch: Launch, device: torch.device) -> None:
     """Launches on `device`'s current stream, whichever device is current."""
-    kernel, grid, arguments, options = launch
+    kernel, grid, arguments, _ = launch
     if not (grid[0] and grid[1]):
         return
     if triton.knobs.runtime.interpret:
         interpreter.run(kernel, grid, arguments)
         return
-    kinds = [value if name.isupper() else _kind(value) for name, value in arguments.items()]
-    key = (kernel.fn, device.index, *options.values(), *kinds)
+    key = device.index, launch.variant
     elsewhere = device.index != torch.cuda.current_device()
     with torch.cuda.device(device) if elsewhere else nullcontext():
         compiled = _compiled.get(key) or _compiled.setdefault(key, _compile(launch))

@@ -12,23 +12,33 @@ class Target(NamedTuple):
     shared_bytes: int  # the most that one program may use
 
     @property
-    def amd(self) -> bool:
-        return self.name.startswith("gfx")
-
-    @property
-    def launches_early(self) -> bool:
-        """Whether a kernel can be launched before the one that it depends on has ended."""
-        return self.name.startswith("sm_") and int(self.name[3:]) >= 90
+    def capability(self) -> int:
+        """NVIDIA's compute capability, such as 90; 0 on anything else."""
+        return int(self.name[3:]) if self.name.startswith("sm_") else 0
 
     def converts(self, float8: torch.dtype) -> bool:
         """Whether the hardware widens this format. Otherwise kernels decode its bytes."""
-        if self.name.startswith("sm_"):
-            return float8 == torch.float8_e4m3fn and int(self.name[3:]) >= 89
-        native = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
-        return native.get(self.name) == float8
+        if self.capability >= 89 or self.name == "gfx950":
+            return float8 == torch.float8_e4m3fn
+        return self.name == "gfx942" and float8 == torch.float8_e4m3fnuz
 
 
-H100 = Target("sm_90", 132, 232_448)
+# For a GPU that is absent. The core counts are those of a typical card, and only size the grids.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("gfx90a", 104, 65_536),
+        Target("gfx942", 304, 65_536),
+        Target("gfx950", 256, 163_840),
+        Target("gfx1100", 48, 65_536),
+        Target("sm_80", 108, 166_912),
+        Target("sm_86", 84, 101_376),
+        Target("sm_89", 128, 101_376),
+        Target("sm_90", 132, 232_448),
+        Target("sm_100", 148, 232_448),
+        Target("sm_120", 170, 101_376),
+    )
+}
 # Few cores keep the interpreter quick, and three of them still split keys unevenly.
 INTERPRETER = Target("interpreter", 3, 232_448)
 
@@ -37,7 +47,8 @@ INTERPRETER = Target("interpreter", 3, 232_448)
 def target_of(device: torch.device) -> Target:
     found = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        name, shared = found.gcnArchName.split(":")[0], getattr(found, "shared_memory_per_block", 0)
+        name = found.gcnArchName.split(":")[0]
+        shared = TARGETS[name].shared_bytes if name in TARGETS else 65_536
     else:
         name, shared = f"sm_{found.major}{found.minor}", found.shared_memory_per_block_optin
-    return Target(name, found.multi_processor_count, shared or 65_536)
+    return Target(name, found.multi_processor_count, shared)

@@ -1,7 +1,13 @@
-"""Tile shapes and launch options. Nothing is tuned at run time."""
+"""Tile shapes and launch options. Nothing is tuned at run time.
+
+A tile depends on the target, the widths and the head count, never on lengths, so serving does not
+recompile.
+"""
 
 from functools import cache
 from typing import NamedTuple
+
+from torch import Tensor
 
 from funcmla.kernels.targets import Target
 
@@ -12,33 +18,65 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     per_core: int = 1  # decode programs that share a core
-    columns: int = 512  # latent columns that a decode program holds; wider ones are streamed
+    streamed: int = 0  # if not 0, decode holds only this many latent columns, and streams the rest
 
-    @property
-    def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages}
+    def options(self, target: Target) -> dict[str, int]:
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        if target.name.startswith("gfx9"):
+            # The default 32 × 32 instruction would leave most of a 16-row tile's lanes idle.
+            options["matrix_instr_nonkdim"] = 16
+        return options
 
 
 class Tiles(NamedTuple):
-    """For 16-bit floats at DeepSeek's widths. Decode takes the first tile that holds a request."""
+    """For 16-bit queries, up to DeepSeek's widths. Decode takes the first that holds the heads."""
 
     decode: tuple[Tile, ...]
+    float8: tuple[Tile, ...]  # decode again: widening the keys takes registers
     prefill: Tile
 
 
+_CDNA = Tiles(
+    decode=(Tile(16, 16, 4, 2), Tile(32, 16, 4, 2)),
+    float8=(Tile(16, 16, 4, 2), Tile(32, 16, 4, 2)),
+    prefill=Tile(128, 32, 4, 2),
+)
+_SMALL_NVIDIA = Tiles(
+    decode=(Tile(16, 32, 4, 3), Tile(32, 32, 8, 2)),
+    float8=(Tile(16, 32, 8, 3), Tile(32, 32, 8, 3)),
+    prefill=Tile(128, 32, 8, 2),
+)
+_LARGE_NVIDIA = _SMALL_NVIDIA._replace(
+    decode=(Tile(16, 32, 4, 3, per_core=2), Tile(32, 32, 4, 3, per_core=2)),
+    prefill=Tile(128, 64, 8, 3),
+)
+# Only sm_90's were timed. The others were chosen to fit shared memory and, where they can, not spill.
 TILES = {
-    # Measured on an H100.
-    "sm_90": Tiles(
-        decode=(Tile(16, 32, 4, 3, 2), Tile(32, 32, 4, 3, 2), Tile(64, 64, 8, 2)),
-        prefill=Tile(128, 64, 8, 3),
+    "gfx90a": _CDNA,
+    "gfx942": _CDNA,
+    "gfx950": Tiles(
+        decode=(Tile(16, 32, 4, 2), Tile(32, 32, 4, 2)),
+        float8=(Tile(16, 32, 4, 2), Tile(32, 32, 4, 2)),
+        prefill=Tile(128, 64, 4, 2),
     ),
-    "interpreter": Tiles(
-        decode=(Tile(16, 64, 4, 1), Tile(64, 64, 4, 1)), prefill=Tile(64, 64, 4, 1)
+    "gfx1100": Tiles((Tile(16, 16, 8, 1, 2),), (Tile(16, 16, 8, 1, 2),), Tile(64, 16, 4, 1)),
+    "sm_80": _SMALL_NVIDIA._replace(
+        decode=(Tile(16, 32, 4, 2, per_core=2), Tile(32, 64, 8, 2)),
+        float8=(Tile(16, 16, 8, 3),),
+        prefill=Tile(128, 32, 8, 3),
     ),
+    "sm_86": _SMALL_NVIDIA,
+    "sm_89": _SMALL_NVIDIA,
+    "sm_90": _LARGE_NVIDIA,
+    "sm_100": _LARGE_NVIDIA,
+    "sm_120": _SMALL_NVIDIA,
+    "interpreter": Tiles((Tile(32, 64, 4, 1),), (Tile(32, 64, 4, 1),), Tile(64, 64, 4, 1)),
 }
-SAFE = Tiles(decode=(Tile(16, 32, 4, 2),), prefill=Tile(64, 32, 4, 2))
+# An unknown GPU starts from these, and they shrink until they fit its shared memory.
+UNKNOWN = Tiles((Tile(16, 32, 4, 2),), (Tile(16, 32, 4, 2),), Tile(64, 32, 4, 2))
 # Exact float32 products do not use NVIDIA's matrix units, and need both operands in registers.
-FLOAT32 = Tiles(decode=(Tile(16, 32, 4, 1, 2, columns=128),), prefill=Tile(32, 16, 4, 1))
+_STREAMED = (Tile(16, 32, 4, 1, per_core=2, streamed=128),)
+FLOAT32 = Tiles(_STREAMED, _STREAMED, Tile(32, 16, 4, 1))
 
 
 def padded(width: int) -> int:
@@ -46,10 +84,21 @@ def padded(width: int) -> int:
     return max(16, 1 << (width - 1).bit_length()) if width else 0
 
 
+def aligned(*tensors: Tensor) -> bool:
+    """Whether the compiler will know that it can load these rows 16 bytes at a time."""
+    for tensor in tensors:
+        *outer, column = tensor.stride()
+        if tensor.shape[-1] and (
+            column != 1 or any(n % 16 for n in (*outer, tensor.shape[-1], tensor.data_ptr()))
+        ):
+            return False
+    return True
+
+
 def _table(target: Target, itemsize: int) -> Tiles:
     if itemsize > 2 and target.name != "interpreter":
         return FLOAT32
-    return TILES.get(target.name, SAFE)
+    return TILES.get(target.name, UNKNOWN)
 
 
 def _smaller(tile: Tile) -> Tile | None:
@@ -60,23 +109,36 @@ def _smaller(tile: Tile) -> Tile | None:
 
 
 @cache
-def decode_tile(target: Target, rows: int, latent: int, rope: int, itemsize: int) -> Tile:
-    choices = _table(target, itemsize).decode
-    tile: Tile | None = next((tile for tile in choices if tile.rows >= rows), choices[-1])
-    width = (padded(latent) + padded(rope)) * itemsize
-    while tile is not None and padded(latent) <= tile.columns and padded(rope) <= 256:
-        buffers = tile.stages if tile.rows >= 64 else max(1, tile.stages - 1)
-        needed = (tile.rows + tile.keys * buffers) * width + tile.rows * tile.keys * itemsize
-        if needed <= target.shared_bytes:
-            return tile._replace(columns=0)
+def decode_tile(
+    target: Target, heads: int, latent: int, rope: int, itemsize: int, float8: bool
+) -> Tile:
+    table, width = _table(target, itemsize), padded(latent) + padded(rope)
+    choices = table.float8 if float8 else table.decode
+    first = next((tile for tile in choices if tile.rows >= heads), choices[-1])
+    if first.streamed or (table is not UNKNOWN and width <= 576):
+        return first._replace(streamed=min(first.streamed, padded(latent)))
+    tile: Tile | None = first
+    while tile is not None and padded(latent) <= 512:
+        held = (tile.rows + max(tile.stages, 2) * tile.keys) * width + tile.rows * tile.keys
+        if held * itemsize <= target.shared_bytes:
+            return tile
         tile = _smaller(tile)
-    return Tile(16, choices[0].keys, 4, 1, 2, min(choices[0].columns, 256, padded(latent)))
+    return Tile(16, first.keys, 4, 1, first.per_core, streamed=min(256, padded(latent)))
 
 
 @cache
-def prefill_tile(target: Target, key_width: int, value: int, itemsize: int) -> Tile | None:
+def prefill_tile(
+    target: Target, key_width: int, value: int, itemsize: int, rows_aligned: bool
+) -> Tile | None:
     """None if even the smallest tile of these padded widths overflows shared memory."""
-    tile: Tile | None = _table(target, itemsize).prefill
+    table = _table(target, itemsize)
+    tile: Tile | None = table.prefill
+    if not rows_aligned and target.capability >= 90:
+        # Unaligned tiles are not pipelined, so keys and values share an address in shared memory.
+        # ptxas 12.8 miscompiles wgmma operands that do, and tiles under 64 rows do not use wgmma.
+        tile = Tile(32, min(table.prefill.keys, 32), 4, min(table.prefill.stages, 2))
+    if table is not UNKNOWN and key_width <= 192 and value <= 128:
+        return tile
     while tile is not None:
         held = tile.rows * (key_width + tile.keys) + tile.stages * tile.keys * (key_width + value)
         if held * itemsize <= target.shared_bytes and tile.rows * value <= 4096 * tile.warps:

@@ -1,11 +1,23 @@
 """Hypothesis strategies. They draw sizes and seeds, never elements, so that failures shrink well."""
 
+import math
 from collections.abc import Sequence
+from random import Random
+from typing import Any
 
-from hypothesis import strategies as st
+import torch
+from torch import Tensor
 
+from funcmla.core.batch import UNSHARDED
+from funcmla.core.plan import Plan, Span
 from funcmla.core.shard import Shard
 from funcmla.testing.cases import Case, Widths
+from funcmla.testing.nesting import Nesting
+
+try:
+    from hypothesis import strategies as st
+except ImportError as error:
+    raise ImportError("this needs Hypothesis, which funcmla's `testing` extra installs") from error
 
 
 def widths() -> st.SearchStrategy[Widths]:
@@ -65,3 +77,79 @@ def cases(
         shared_prefix=draw(st.just(0) | st.integers(0, max(seq_lens))),
         seed=draw(st.integers(0, 2**16)),
     )
+
+
+@st.composite
+def page_tables(draw: st.DrawFn, seq_lens: Sequence[int], page_size: int) -> Tensor:
+    """Block tables of distinct, shuffled pages, with spare columns that name no page."""
+    needed = [-(-n // page_size) for n in seq_lens]
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 2**16)))
+    pages = torch.randperm(sum(needed), generator=generator).split(needed)
+    width = max((0, *needed)) + draw(st.integers(0, 2))
+    table = torch.full((len(needed), width), draw(st.sampled_from([-1, 2**30])), dtype=torch.int32)
+    for row, own in zip(table, pages, strict=True):
+        row[: len(own)] = own
+    return table
+
+
+def budgets(case: Case, shard: Shard = UNSHARDED, chunks: int = 8) -> st.SearchStrategy[int]:
+    """Values of `max_keys`, aligned or not, that cut the case into about `chunks` at most."""
+    keys = sum(case.seq_lens)
+    least = max(math.lcm(case.page_size, shard.world * shard.interleave), keys // chunks)
+    return st.integers(least, max(least, keys) + 3)
+
+
+@st.composite
+def plans(draw: st.DrawFn, case: Case, max_keys: int, shard: Shard = UNSHARDED) -> Plan:
+    """Valid plans, with cuts anywhere that is aligned and spans in any order.
+
+    As under `chunked`, a request with no queries has no keys to cover.
+    """
+    cycle = shard.world * shard.interleave
+    unit, random = math.lcm(case.page_size, cycle), Random(draw(st.integers(0, 2**16)))
+    spans = []
+    for request, (new, length) in enumerate(zip(case.query_lens, case.seq_lens, strict=True)):
+        start = 0
+        while new and start < length:
+            stop = min(start + unit * random.randint(1, max_keys // unit), length)
+            spans.append(Span(request, start, stop))
+            start = stop
+    random.shuffle(spans)
+    chunks: list[list[Span]] = []
+    free = 0
+    for span in spans:
+        size = -((span.start - span.stop) // cycle) * cycle
+        if size > free:
+            chunks.append([])
+            free = max_keys
+        chunks[-1].append(span)
+        free -= size
+    return Plan(chunks)
+
+
+@st.composite
+def nestings(
+    draw: st.DrawFn,
+    case: Case,
+    shard: Shard | None = None,
+    depth: int = 3,
+    moves: Sequence[str] = ("states", "keys"),
+) -> Nesting:
+    """Compositions of the transforms. With a `shard`, every path through one has a `dcp`."""
+    budget = budgets(case, shard or UNSHARDED, chunks=3)
+
+    def nest(depth: int, spread: bool) -> Nesting:
+        names = ["dcp" if spread else "f", "absorb", "chunked", "route", "jit", "opaque"]
+        name = draw(st.sampled_from(names)) if depth else names[0]
+        if name == "f":
+            return Nesting()
+        if name == "dcp":
+            return Nesting(name, (nest(depth, False),), draw(st.sampled_from(moves)))
+        parts = tuple(nest(depth - 1, spread) for _ in range(2 if name == "route" else 1))
+        options: dict[str, st.SearchStrategy[Any]] = {
+            "chunked": budget,
+            "route": st.sampled_from([None, 0, 1]),
+        }
+        return Nesting(name, parts, draw(options.get(name, st.none())))
+
+    return nest(depth, shard is not None)

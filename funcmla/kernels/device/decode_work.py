@@ -25,7 +25,7 @@ class Walk(NamedTuple):
     group: Any
     share: Any
     total: Any
-    least: Any  # shorter items are padded to this
+    padded: Any  # if not 0, every item is this long
 
 
 class Piece(NamedTuple):
@@ -51,6 +51,11 @@ def _measure(requests, request, table, split, ROWS: tl.constexpr, KEYS: tl.const
 
 
 @triton.jit
+def _span(tiles, padded):
+    return tl.where(padded > 0, padded, tiles + START_UP)
+
+
+@triton.jit
 def _record(split, slot):
     return split.records + 4 * slot
 
@@ -62,14 +67,17 @@ def _cut(requests, table, split, probes, ROWS: tl.constexpr, KEYS: tl.constexpr)
     total = items.to(tl.int64)
     for first in range(0, requests.size + 1, probes.shape[0]):
         _, _, _, groups, tiles = _measure(requests, first + probes, table, split, ROWS, KEYS)
-        spans = tl.where(groups > 0, tiles + START_UP, 0)
-        total, items = total + tl.sum(groups.to(tl.int64) * spans, 0), items + tl.sum(groups, 0)
-        longest = tl.maximum(longest, tl.max(spans, 0))
+        total, items = total + tl.sum(groups.to(tl.int64) * tiles, 0), items + tl.sum(groups, 0)
+        longest = tl.maximum(longest, tl.max(tl.where(groups > 0, tiles, 0), 0))
+    total += items.to(tl.int64) * START_UP
     share = tl.maximum(ceil_div(total, split.parts), 1)
     # Items of about one length are cheaper to pad, so that no share straddles two of them.
     cuts = tl.maximum(split.parts // tl.maximum(items, 1), 1)
-    aligned = ceil_div(items, split.parts).to(tl.int64) * ceil_div(longest, cuts)
-    pad = (items > 0) & (aligned <= share + tl.where(cuts == 1, SPLITTING, START_UP // 2))
+    in_turn = ceil_div(items, split.parts).to(tl.int64)
+    aligned = in_turn * ceil_div(longest, cuts)
+    pad = (items > 0) & (
+        aligned + in_turn * START_UP <= share + tl.where(cuts == 1, SPLITTING, START_UP)
+    )
     span = ceil_div(longest, cuts) * cuts
     return (
         tl.where(pad, aligned, share),
@@ -84,20 +92,20 @@ def begin_walk(requests, table, split, probes, ROWS: tl.constexpr, KEYS: tl.cons
     program = tl.program_id(0)
     tl.store(_record(split, 2 * program) + 3, 0)
     tl.store(_record(split, 2 * program + 1) + 3, 0)
-    share, total, least = _cut(requests, table, split, probes, ROWS, KEYS)
+    share, total, padded = _cut(requests, table, split, probes, ROWS, KEYS)
     begin = program // split.lanes * share
     request, first, at = program * 0, program * 0, share * 0
     while (request == first) & (first <= requests.size):
         _, _, _, groups, tiles = _measure(requests, first + probes, table, split, ROWS, KEYS)
-        costs = groups.to(tl.int64) * tl.maximum(tiles + START_UP, least)
+        costs = groups.to(tl.int64) * _span(tiles, padded)
         before = at + tl.cumsum(costs, 0) <= begin
         at += tl.sum(tl.where(before, costs, 0), 0)
         request += tl.sum(before.to(tl.int32), 0)
         first += probes.shape[0]
     _, _, _, _, tiles = _measure(requests, request, table, split, ROWS, KEYS)
-    span = tl.maximum(tiles + START_UP, least)
+    span = _span(tiles, padded)
     group = (begin - at) // span
-    return Walk(at + group * span, request, group.to(tl.int32), share, total, least)
+    return Walk(at + group * span, request, group.to(tl.int32), share, total, padded)
 
 
 @triton.jit
@@ -114,7 +122,7 @@ def next_piece(walk, requests, table, split, ROWS: tl.constexpr, KEYS: tl.conste
     first_row = start * requests.heads + (walk.group * split.lanes + program % split.lanes) * ROWS
     rows = tl.minimum(stop * requests.heads - first_row, ROWS)
 
-    tile_zero = walk.at + START_UP
+    tile_zero = walk.at + tl.where(walk.padded > 0, 0, START_UP)
     begin = program // split.lanes * walk.share - tile_zero
     first_tile = tl.maximum(begin, 0).to(tl.int32)
     last_tile = tl.minimum(begin + walk.share, tiles).to(tl.int32)
@@ -131,9 +139,9 @@ def next_piece(walk, requests, table, split, ROWS: tl.constexpr, KEYS: tl.conste
     first_key = (sight.key_from // KEYS + first_tile) * KEYS
     piece = Piece(walk.request, first_row, rows, first_key, count, slot, sight)
     more = walk.group + 1 < groups
-    at = walk.at + tl.where(groups > 0, tl.maximum(tiles + START_UP, walk.least), 0)
+    at = walk.at + tl.where(groups > 0, _span(tiles, walk.padded), 0)
     request, group = walk.request + tl.where(more, 0, 1), tl.where(more, walk.group + 1, 0)
-    return piece, Walk(at, request, group, walk.share, walk.total, walk.least)
+    return piece, Walk(at, request, group, walk.share, walk.total, walk.padded)
 
 
 @triton.jit

@@ -151,6 +151,8 @@ def _stage_query(into, q, requests, piece, FIRST: gl.constexpr, WIDTH: gl.conste
 
 @gluon.jit
 def _scores(shared, q_left, q_right, q_rope, tile, ROPE: gl.constexpr):
+    # The index is 0. As a constant, Triton 3.9 would keep 20 operand descriptors in registers.
+    q_right, q_rope = q_right.index(tile >> 31), q_rope.index(tile >> 31)
     scores = gl.zeros([64, KEYS], gl.float32, accumulator(KEYS))
     wait_for(shared.loaded, 2 * tile)
     keys = shared.halves.index(2 * tile % HALVES).permute((1, 0))
@@ -168,15 +170,15 @@ def _score(shared, q_latent, q_rope, requests, split, lse, scale, ROPE: gl.const
     HALF: gl.constexpr = shared.halves.shape[2]
     layout: gl.constexpr = accumulator(KEYS)
     operand: gl.constexpr = gl.DotOperandLayout(0, layout, 2)
-    right = gl.allocate_shared_memory(shared.halves.dtype, [64, HALF], TILE)
-    rope = gl.allocate_shared_memory(shared.halves.dtype, [64, 64], TILE)
+    right = gl.allocate_shared_memory(shared.halves.dtype, [1, 64, HALF], TILE)
+    rope = gl.allocate_shared_memory(shared.halves.dtype, [1, 64, 64], TILE)
     row = gl.arange(0, 64, each_row(layout))
     tile, pieces = 0, 0
     piece = _announced(shared, pieces)
     while piece.tiles > 0:
-        _stage_query(right, q_latent, requests, piece, HALF, HALF)
+        _stage_query(right.index(0), q_latent, requests, piece, HALF, HALF)
         if ROPE:
-            _stage_query(rope, q_rope, requests, piece, 0, ROPE)
+            _stage_query(rope.index(0), q_rope, requests, piece, 0, ROPE)
         async_copy.commit_group()
         rows, live = _query_rows(q_latent, requests, piece, operand)
         left = load_rows(q_latent, rows, live, gl.arange(0, HALF, each_column(operand)), HALF)
@@ -321,4 +323,6 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
     }
     call = call._replace(q_latent=_copyable(call.q_latent), q_rope=_copyable(call.q_rope))
     options = {"num_warps": 4, "maxnreg": 128}
-    return launch_split(launch, target, call, Launch(paged_decode, (target.cores, 1), arguments, options))
+    return launch_split(
+        launch, target, call, Launch(paged_decode, (target.cores, 1), arguments, options)
+    )

@@ -66,7 +66,9 @@ def _merge_many(split, partial, out, lse, record, LATENT: tl.constexpr, PIECES: 
         top, total, sums = tl.full([], FLOOR, tl.float32), 0.0, tl.zeros([STRIP], tl.float32)
         for at in range(0, pieces, PIECES):
             piece = at + tl.arange(0, PIECES)
-            values, lses = _load_pieces(split, partial, record, piece, row, pieces > 0, columns, LATENT)
+            values, lses = _load_pieces(
+                split, partial, record, piece, row, pieces > 0, columns, LATENT
+            )
             new_top = tl.maximum(top, tl.max(lses, 0))
             weights, shrink = tl.exp(lses - new_top), tl.exp(top - new_top)
             top, total = new_top, total * shrink + tl.sum(weights, 0)

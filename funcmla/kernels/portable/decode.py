@@ -49,7 +49,7 @@ def paged_decode(
     dtype: tl.constexpr = q_latent.base.dtype.element_ty
     stored_scale = 1.0 if FORMAT == PLAIN else load_scale(cache_scale)
     scale *= stored_scale * LOG2_E
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    columns = tl.arange(0, COLUMNS) + (tl.program_id(1) * COLUMNS if STREAMED else 0)
     walk = begin_walk(requests, table, split, tl.arange(0, 256), ROWS, KEYS)
     while walking(walk, requests, split):
         piece, walk = next_piece(walk, requests, table, split, ROWS, KEYS)
@@ -71,11 +71,9 @@ def paged_decode(
             page = _pages_at(table, piece, piece.first_key, stop, PAGE, KEYS)
             for at in range(piece.first_key, stop, KEYS):
                 key = at + tl.arange(0, KEYS)
-                in_page = at % PAGE + tl.arange(0, KEYS) if PAGE % KEYS == 0 else key % PAGE
-                rows, live = (
-                    offsets(pages, page, in_page),
-                    (key >= piece.sight.key_from) & (key < stop),
-                )
+                in_page = tl.arange(0, KEYS) + at % PAGE if PAGE % KEYS == 0 else key % PAGE
+                rows = offsets(pages, page, in_page)
+                live = (key >= piece.sight.key_from) & (key < stop)
                 # The loop carries the next page number, so that tile loads never wait for the table.
                 page = _pages_at(table, piece, at + KEYS, stop, PAGE, KEYS)
                 latent = decode(load_rows(pages, rows, live, columns, LATENT), dtype, FORMAT)
@@ -115,10 +113,9 @@ def paged_decode(
 
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:
     cache = call.cache
-    tile = decode_tile(
-        target, padded(call.rows), cache.latent, cache.rope, call.q_latent.element_size()
-    )
-    columns = tile.columns or padded(cache.latent)
+    widths, itemsize = (cache.latent, cache.rope), call.q_latent.element_size()
+    tile = decode_tile(target, call.requests.heads, *widths, itemsize, cache.format > 0)
+    columns = tile.streamed or padded(cache.latent)
     arguments = {
         "pages": view(cache.pages),
         "cache_scale": cache.scale,
@@ -127,8 +124,10 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
         "KEYS": tile.keys,
         "COLUMNS": columns,
         "ROPE_COLUMNS": padded(cache.rope),
-        "STREAMED": tile.columns > 0,
+        "STREAMED": tile.streamed > 0,
     }
     across = -(-cache.latent // columns)
     grid = target.cores * tile.per_core, across
-    return launch_split(launch, target, call, Launch(paged_decode, grid, arguments, tile.options))
+    return launch_split(
+        launch, target, call, Launch(paged_decode, grid, arguments, tile.options(target))
+    )

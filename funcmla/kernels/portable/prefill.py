@@ -12,7 +12,7 @@ from funcmla.kernels.device.softmax import FLOOR, LOG2_E, softmax_step
 from funcmla.kernels.launch import Launch, Launcher
 from funcmla.kernels.prefill_call import Prefill, programs, shared_arguments
 from funcmla.kernels.targets import Target
-from funcmla.kernels.tiles import Tile, padded, prefill_tile
+from funcmla.kernels.tiles import Tile, aligned, padded, prefill_tile
 
 
 @triton.jit
@@ -101,9 +101,11 @@ def _cheapest_split(content: int, rope: int) -> tuple[int, int]:
     return first, content - first
 
 
-def tile_for(target: Target, content: int, rope: int, value: int, itemsize: int) -> Tile | None:
+def tile_for(
+    target: Target, content: int, rope: int, value: int, itemsize: int, rows_aligned: bool = True
+) -> Tile | None:
     key_width = sum(map(padded, _cheapest_split(content, rope)))
-    return prefill_tile(target, key_width, padded(value), itemsize)
+    return prefill_tile(target, key_width, padded(value), itemsize, rows_aligned)
 
 
 def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Tensor]:
@@ -111,7 +113,9 @@ def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Ten
     if rope != call.q_rope.shape[2]:
         parts = (*call.q_content.split(widths, -1), *call.k_content.split(widths, -1))
         call = Prefill(*parts, *call[4:])  # type: ignore[call-arg]
-    tile = tile_for(target, content, rope, call.value.shape[2], call.value.element_size())
+    tile = tile_for(
+        target, content, rope, call.value.shape[2], call.value.element_size(), aligned(*call[2:5])
+    )
     assert tile is not None
     arguments, state = shared_arguments(call)
     arguments |= {
@@ -128,5 +132,5 @@ def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Ten
         "ROWS": tile.rows,
         "KEYS": tile.keys,
     }
-    launch(Launch(ragged_prefill, (programs(call, tile.rows), 1), arguments, tile.options))
+    launch(Launch(ragged_prefill, (programs(call, tile.rows), 1), arguments, tile.options(target)))
     return state

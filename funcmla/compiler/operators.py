@@ -1,0 +1,51 @@
+"""`append`, `merge` and `varlen_attention` as single operators, for `torch.compile`."""
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcmla.compiler import operations
+from funcmla.core import opaque
+from funcmla.core.state import State
+
+
+def _append(backend: str, rows: list[Tensor], *context: Any) -> None:
+    cache, batch = opaque.unflatten(*context)
+    operations.append(cache, batch, opaque.from_list(rows), donate=True, backend=backend)
+
+
+def _merge(backend: str, outs: list[Tensor], lses: list[Tensor]) -> Any:
+    return opaque.contiguous(operations.merge(*map(State, outs, lses), backend=backend))
+
+
+def _merge_fake(backend: str, outs: list[Tensor], lses: list[Tensor]) -> Any:
+    out = outs[0].new_empty(
+        outs[0].shape, dtype=reduce(torch.promote_types, (x.dtype for x in outs))
+    )
+    dtype = reduce(torch.promote_types, (x.dtype for x in (out, *lses)))
+    return out, lses[0].new_empty(lses[0].shape, dtype=dtype)
+
+
+def _varlen(backend: str, tensors: list[Tensor], longest: int, scale: float, causal: bool) -> Any:
+    state = operations.varlen_attention(
+        *tensors, max_query_len=longest, scale=scale, causal=causal, backend=backend
+    )
+    return opaque.contiguous(state)
+
+
+opaque.define(
+    f"append(str backend, Tensor[] rows, Tensor(a!) pages, {opaque.CONTEXT}) -> ()",
+    _append,
+    lambda *_: None,
+)
+opaque.define(
+    "merge(str backend, Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", _merge, _merge_fake
+)
+opaque.define(
+    "varlen(str backend, Tensor[] tensors, SymInt longest, float scale, bool causal)"
+    " -> (Tensor, Tensor)",
+    _varlen,
+    lambda backend, tensors, *_: opaque.fake_state(tensors[0], tensors[2].shape[2]),
+)

@@ -1,0 +1,143 @@
+"""Calls as single operators, for `torch.compile`.
+
+Traced code must not read a batch's host lengths or plan its chunks, or it would recompile for
+each. So an operator is given an expression's name and a host batch's handle, and looks both up.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcmla.core.batch import BY_HANDLE, Batch, device_batch
+from funcmla.core.cache import Cache
+from funcmla.core.lengths import DeviceLengths
+from funcmla.core.shard import Shard
+from funcmla.core.state import State, wide
+from funcmla.core.weights import Weights
+
+_LIBRARY = torch.library.Library("funcmla", "FRAGMENT")  # type: ignore[no-untyped-call]
+# What `flatten` gives, apart from the pages.
+CONTEXT = "Tensor? scale, float? scale_number, Tensor[] batch, SymInt[] sizes"
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _LIBRARY.define(schema)  # type: ignore[no-untyped-call]
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"funcmla::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.funcmla, name).default
+
+
+def flatten(cache: Cache, batch: Batch) -> tuple[Any, ...]:
+    scale = (cache.scale, None) if isinstance(cache.scale, Tensor) else (None, cache.scale)
+    sizes = [cache.latent_dim, cache.rope_dim]
+    if not isinstance(lengths := batch._lengths, DeviceLengths):
+        return *scale, [batch._handle], sizes
+    shard = batch.shard
+    sizes += [lengths.tokens, lengths.max_query_len, shard.rank, shard.world, shard.interleave]
+    return *scale, [lengths.query_start, lengths.seq_lens, batch.block_table], sizes
+
+
+def unflatten(
+    pages: Tensor, scale: Tensor | None, number: float | None, batch: list[Tensor], sizes: list[int]
+) -> tuple[Cache, Batch]:
+    latent_dim, rope_dim, *rest = sizes
+    cache = Cache(pages, latent_dim=latent_dim, rope_dim=rope_dim, scale=number or scale)
+    if not rest:
+        return cache, BY_HANDLE[int(batch[0])]
+    tokens, longest, *shard = rest
+    return cache, device_batch(*batch, tokens=tokens, max_query_len=longest, shard=Shard(*shard))
+
+
+def as_list(value: Any) -> list[Tensor]:
+    """Queries or new rows, whole or as a pair."""
+    return [value] if isinstance(value, Tensor) else list(value)
+
+
+def from_list(parts: list[Tensor]) -> Any:
+    return parts[0] if len(parts) == 1 else tuple(parts)
+
+
+def contiguous(state: State) -> tuple[Tensor, Tensor]:
+    return state.out.contiguous(), state.lse.contiguous()
+
+
+def fake_state(like: Tensor, value: int) -> tuple[Tensor, Tensor]:
+    rows = like.shape[:2]
+    return like.new_empty((*rows, value)), like.new_empty(rows, dtype=wide(like.dtype))
+
+
+@dataclass(eq=False)
+class Named:
+    """Equal expressions share one, so that layers which each build their own share a graph."""
+
+    name: str
+    expression: Any
+
+
+_by_value: weakref.WeakValueDictionary[Any, Named] = weakref.WeakValueDictionary()
+_by_name: weakref.WeakValueDictionary[str, Named] = weakref.WeakValueDictionary()
+_built_while_tracing: set[Named] = set()
+_numbers = itertools.count()
+
+
+def named(expression: Any) -> Named:
+    """It is known by its name for as long as the result is kept."""
+    # The registry holds a twin, since the expression holds its `Named` and would never be freed.
+    twin = object.__new__(type(expression))
+    twin.__dict__.update(vars(expression))
+    fresh = Named(f"expression {next(_numbers)}", twin)
+    try:
+        found = _by_value.setdefault(twin, fresh)
+    except TypeError:  # it holds a function that cannot be hashed
+        found = fresh
+    return _by_name.setdefault(found.name, found)
+
+
+def name_of(expression: Any) -> str:
+    if hasattr(expression, "_named"):
+        name: str = expression._named.name
+        return name
+    return _name_for_good(_blueprint(expression))
+
+
+def _blueprint(value: Any) -> Any:
+    """An expression that is built inside traced code does not exist yet, but its parts do."""
+    if not hasattr(value, "__dataclass_fields__"):
+        return value
+    return type(value), *[_blueprint(getattr(value, field.name)) for field in fields(value)]
+
+
+def _build(blueprint: Any) -> Any:
+    return blueprint[0](*map(_build, blueprint[1:])) if type(blueprint) is tuple else blueprint
+
+
+def _name_for_good(blueprint: Any) -> str:
+    _built_while_tracing.add(found := named(_build(blueprint)))
+    return found.name
+
+
+# What `torch.compiler.assume_constant_result` sets; calling that would import the compiler.
+_name_for_good._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _attend(name: str, q: list[Tensor], weights: list[Tensor], *context: Any) -> Any:
+    expression = _by_name[name].expression
+    return contiguous(
+        expression(from_list(q), *unflatten(*context), Weights(*weights) if weights else None)
+    )
+
+
+def _attend_fake(name: str, q: list[Tensor], weights: list[Tensor], *context: Any) -> Any:
+    return fake_state(q[0], weights[1].shape[1] if weights else context[-1][0])
+
+
+ATTEND = define(
+    f"attend(str name, Tensor[] q, Tensor[] weights, Tensor pages, {CONTEXT}) -> (Tensor, Tensor)",
+    _attend,
+    _attend_fake,
+)

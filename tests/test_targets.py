@@ -1,0 +1,105 @@
+"""Every kernel, compiled for every target with no such GPU present."""
+
+import pytest
+import torch
+
+import funcmla as fm
+from funcmla.kernels.targets import TARGETS, Target
+from funcmla.testing import MODELS
+
+pytestmark = pytest.mark.kernels
+MUST_NOT_SPILL = ("gfx942", "gfx950", "sm_80", "sm_90")
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def mixed_batch(heads=16, stored=torch.bfloat16, widths=MODELS["deepseek"], dtype=torch.bfloat16):
+    latent, rope, nope, value = widths
+    return (
+        meta(1025, heads, nope + rope, dtype=dtype),
+        fm.Cache(meta(64, 64, latent + rope, dtype=stored), latent_dim=latent, rope_dim=rope),
+        fm.host_batch([1, 1024], [2000, 2000], torch.arange(64).view(2, 32)),
+        fm.Weights.from_kv_b(meta(heads * (nope + value), latent, dtype=dtype), heads, nope),
+    )
+
+
+def launches_of_a_step(target):
+    """Append, decode, gather, prefill and merge, in bfloat16 and the target's own float8."""
+    from funcmla.compiler.kernel_primitives import KernelPrimitives
+    from funcmla.core.call import checked_call
+
+    found = {}
+
+    def keep(launch):
+        found[launch.variant] = launch.without_tensors()
+
+    float8 = torch.float8_e4m3fnuz if target.name == "gfx942" else torch.float8_e4m3fn
+    attend, ops = fm.attention(0.1), KernelPrimitives("triton", target, keep)
+    for stored in (torch.bfloat16, float8):
+        for heads in (16, 128):
+            call = checked_call(*mixed_batch(heads, stored))
+            ops.append(call.cache, call.batch, meta(1025, 512), meta(1025, 64))
+            state = fm.route(fm.absorb(attend), attend).evaluate(ops, call)
+    ops.merge((state, state), torch.bfloat16)
+    return list(found.values())
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_every_portable_kernel_fits_and_uses_the_matrix_units(name):
+    from funcmla.kernels.offline import build
+
+    costs = build(launches_of_a_step(TARGETS[name]), TARGETS[name])
+    print(*costs, sep="\n")
+    assert len({cost.kernel for cost in costs}) == 6
+    for cost in costs:
+        assert cost.shared_bytes <= TARGETS[name].shared_bytes, cost
+        if cost.kernel in ("portable.paged_decode", "portable.ragged_prefill"):
+            assert cost.matrix_instructions > 0, cost
+            assert cost.spills_in_loop == 0 or name not in MUST_NOT_SPILL, cost
+
+
+def test_the_hopper_kernels_compile_and_do_not_spill_in_their_loops():
+    compiled = fm.mla(0.1).lower(*mixed_batch()).compile(target="sm_90")
+    hopper = [cost for cost in compiled.kernels if cost.kernel.startswith("hopper.")]
+    assert [cost.kernel for cost in hopper] == ["hopper.paged_decode", "hopper.ragged_prefill"]
+    assert all(cost.matrix_instructions and not cost.spills_in_loop for cost in hopper)
+    assert "sm_90" in str(compiled)
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype"),
+    [("gpt2", torch.bfloat16), ("glm-4.7-flash", torch.float16), ("deepseek", torch.float32)],
+)
+def test_wider_rows_get_tiles_that_fit_the_smallest_shared_memory(model, dtype):
+    lowered = fm.mla(0.1).lower(*mixed_batch(stored=dtype, widths=MODELS[model], dtype=dtype))
+    assert len(lowered.compile(target="gfx942").kernels) == 4
+
+
+def test_an_unknown_gpu_gets_tiles_from_its_shared_memory():
+    from funcmla.kernels.offline import build
+
+    small = Target("sm_87", 16, 48 * 1024)
+    steps = fm.mla(0.1).lower(*mixed_batch())._for_target(small).steps
+    launches = [launch for step in steps for launch in step.launches if "KEYS" in launch.arguments]
+    assert [cost.shared_bytes <= small.shared_bytes for cost in build(launches, small)] == [
+        True
+    ] * 2
+
+
+def test_what_compile_refuses(monkeypatch):
+    q, cache, batch, _ = mixed_batch()
+
+    def lower(f):
+        return f.lower(meta(len(q), 16, 576), cache, batch)
+
+    with pytest.raises(ValueError, match=r"target must be one of .*gfx942"):
+        lower(fm.mla(0.1)).compile(target="mi300")
+    with pytest.raises(ValueError, match="needs an sm_90"):
+        lower(fm.mla(0.1, backend="hopper")).compile(target="gfx942")
+    with pytest.raises(ValueError, match="launches no kernel"):
+        lower(fm.mla(0.1, backend="torch")).compile(target="gfx942")
+    monkeypatch.setitem(TARGETS, "gfx942", Target("gfx942", 304, 1024))
+    with pytest.raises(ValueError, match="bytes of shared memory, and gfx942 has 1,024"):
+        lower(fm.mla(0.1)).compile(target="gfx942")
