@@ -77,7 +77,8 @@ def main() -> None:
     for name, reason in peers.missing.items():
         print(f"Missing: {name} ({reason})")
     print(
-        "\n| Row | Problem | funcmla µs | Best peer µs | Ratio | Roofline | Error | Peer's | Others µs |"
+        "\n| Row | Problem | funcmla µs | Best peer µs | Ratio | Roofline | Error | Peer's "
+        "| Others µs |"
     )
     print("|---" * 9 + "|")
     results, ratios = {}, []

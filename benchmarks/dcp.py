@@ -1,4 +1,4 @@
-"""One rank's decode under DCP, against an unsharded decode of as many keys: `python -m benchmarks.dcp`."""
+"""One rank's decode against an unsharded decode of as many keys: `python -m benchmarks.dcp`."""
 
 import sys
 from functools import partial

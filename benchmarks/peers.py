@@ -1,4 +1,4 @@
-"""The peers behind one calling convention. Each function plans at once, and returns the call to time.
+"""The peers behind one calling convention. A function plans, and returns the call to time.
 
 Every call returns `[tokens, heads, value]`.
 """

@@ -66,7 +66,7 @@ def my_decode(
 
 
 def my_attention(scale: float, broken: bool = False):
-    """It reads keys through `gather` and positions through the batch, so transforms can narrow it."""
+    """Transforms can narrow it, as it reads keys through `gather` and positions from the batch."""
 
     def attend(q: torch.Tensor, cache: fm.Cache, batch: fm.Batch, weights: None = None) -> fm.State:
         rows, positions, key_start = fm.gather(cache, batch)
@@ -101,9 +101,8 @@ def main() -> None:
     )
     exact = case.expected(values)
     assert_equal_states(states[0], exact)
-    print(
-        f"Under absorb, chunked and dcp on 4 ranks it errs by {(states[0].out - exact[0]).abs().max():.1e}."
-    )
+    error = (states[0].out - exact[0]).abs().max()
+    print(f"Under absorb, chunked and dcp on 4 ranks it errs by {error:.1e}.")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import warnings
 from dataclasses import FrozenInstanceError, replace
+from functools import partial
 
 import pytest
 import torch
@@ -114,10 +115,10 @@ def test_mods_see_the_callers_indices_under_every_transform():
     }
     values = CASE.values()
     for heads in ("replicated", "sharded"):
+        mla = partial(fm.mla, CASE.scale, max_keys=16, heads=heads, **mods)
         (state, *_) = CASE.across_ranks(
-            lambda group, heads=heads: fm.mla(CASE.scale, max_keys=16, group=group, heads=heads, **mods),
-            values, world=2, sharded_heads=heads == "sharded",
-        )  # fmt: skip
+            lambda group, mla=mla: mla(group=group), values, 2, sharded_heads=heads == "sharded"
+        )
         assert_equal_states(state, CASE.expected(values, **mods))
 
 

@@ -117,11 +117,16 @@ def test_bad_options_are_named(options):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(
-    ("flags", "text"), [([], "on 4 ranks it errs by"), (["--break"], "has LSE 0")]
+    ("example", "flags", "text"),
+    [
+        ("check_your_kernel.py", [], "on 4 ranks it errs by"),
+        ("check_your_kernel.py", ["--break"], "has LSE 0"),
+        ("device_functions.py", [], "equal one softmax"),
+    ],
 )
-def test_the_example(flags, text):
+def test_the_examples_of_a_users_kernel(example, flags, text):
     root = Path(__file__).parent.parent
-    command = [sys.executable, root / "examples" / "check_your_kernel.py", *flags]
+    command = [sys.executable, root / "examples" / example, *flags]
     ran = subprocess.run(
         command, env=os.environ | {"PYTHONPATH": str(root)}, capture_output=True, text=True
     )

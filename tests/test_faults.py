@@ -32,7 +32,7 @@ def paged(sequences, query_lens, page_size=16):
 
 
 def counting(length, device, dtype=BF16, width=576):
-    """With a zero query, the output is the mean visible position and the LSE the log of the count."""
+    """With a zero query, the output is the mean visible position, and the LSE their log count."""
     return torch.arange(length, device=device, dtype=dtype)[:, None].expand(-1, width)
 
 

@@ -1,4 +1,4 @@
-"""The laws can fail: each fault below is planted in the library, and the CI profile must catch it."""
+"""The laws can fail: each fault is planted in the library, and the CI profile must catch it."""
 
 import importlib
 import inspect
@@ -32,31 +32,146 @@ PRESET = test_dcp.test_the_preset_with_a_group_equals_one_rank
 
 # name: (where, right, wrong, the law that must notice)
 FAULTS = {
-    "a DCP chunk aligned to pages alone": ("core.plan:alignment", "math.lcm(page_size, world * interleave)", "page_size", CHUNKED_DCP),
-    "a chunk aligned to ranks alone": ("core.plan:alignment", "math.lcm(page_size, world * interleave)", "world * interleave", PLAN),
-    "a span one key short": ("core.plan:plan_chunks", "start, start + taken))", "start, start + taken - 1))", PLAN),
-    "a budget that forgets what it has spent": ("core.plan:plan_chunks", "free -= padded", "pass", PLAN),
-    "a merge that multiplies an empty state": ("core.state:merge_states", "state.out.masked_fill(empty[..., i, None], 0)", "state.out", IDENTITY),
-    "a merge that takes +inf for a value": ("core.state:merge_states", "lse.isinf()", "lse.isneginf()", ASSOCIATIVE),
-    "a softmax without its maximum": ("core.state:softmax", "top.masked_fill(top.isneginf(), 0)", "torch.zeros_like(top)", ASSOCIATIVE),
-    "an empty row with LSE 0": ("core.state:softmax", "masked_fill(empty, -math.inf)", "masked_fill(empty, 0)", CHUNKED),
-    "a local length that ignores the rank": ("core.shard:Shard.local_len", " - self.rank * self.interleave", "", PARTITION),
-    "a position that ignores the interleave": ("core.shard:Shard.position", " + local % self.interleave", "", PARTITION),
-    "another rank's tokens appended": ("core.paging:slots", "batch.shard.position(local) == position", "position >= 0", ROUND_TRIP),
-    "moved keys left in rank order": ("transforms.dcp:MovingKeys.run", ".T.flatten()", ".flatten()", DCP),
-    "routed tokens not put back": ("transforms.route:Route.run", "rows_of(state, split.order)", "state", ROUTED),
-    "sharded heads dealt out in turn": ("transforms.dcp:MovingStates.run", "(world, -1)).transpose(0, 1)", "(-1, world)).movedim(2, 0)", PRESET),
-    "a kernel's mask from local lengths": ("kernels.device.requests:visible_keys", "local_len(requests, tl.maximum(position + 1, 0))", "local_len(requests, tl.maximum(position + 1, 0) * 0 + sight.shift + requests.tokens) - (requests.tokens - 1 - token)", DCP),
-    "a kernel's mask one key late": ("kernels.device.requests:visible_keys", "position + 1", "position + 2", ORACLE),
+    "a DCP chunk aligned to pages alone": (
+        "core.plan:alignment",
+        "math.lcm(page_size, world * interleave)",
+        "page_size",
+        CHUNKED_DCP,
+    ),
+    "a chunk aligned to ranks alone": (
+        "core.plan:alignment",
+        "math.lcm(page_size, world * interleave)",
+        "world * interleave",
+        PLAN,
+    ),
+    "a span one key short": (
+        "core.plan:plan_chunks",
+        "start, start + taken))",
+        "start, start + taken - 1))",
+        PLAN,
+    ),
+    "a budget that forgets what it has spent": (
+        "core.plan:plan_chunks",
+        "free -= padded",
+        "pass",
+        PLAN,
+    ),
+    "a merge that multiplies an empty state": (
+        "core.state:merge_states",
+        "state.out.masked_fill(empty[..., i, None], 0)",
+        "state.out",
+        IDENTITY,
+    ),
+    "a merge that takes +inf for a value": (
+        "core.state:merge_states",
+        "lse.isinf()",
+        "lse.isneginf()",
+        ASSOCIATIVE,
+    ),
+    "a softmax without its maximum": (
+        "core.state:softmax",
+        "top.masked_fill(top.isneginf(), 0)",
+        "torch.zeros_like(top)",
+        ASSOCIATIVE,
+    ),
+    "an empty row with LSE 0": (
+        "core.state:softmax",
+        "masked_fill(empty, -math.inf)",
+        "masked_fill(empty, 0)",
+        CHUNKED,
+    ),
+    "a local length that ignores the rank": (
+        "core.shard:Shard.local_len",
+        " - self.rank * self.interleave",
+        "",
+        PARTITION,
+    ),
+    "a position that ignores the interleave": (
+        "core.shard:Shard.position",
+        " + local % self.interleave",
+        "",
+        PARTITION,
+    ),
+    "another rank's tokens appended": (
+        "core.paging:slots",
+        "batch.shard.position(local) == position",
+        "position >= 0",
+        ROUND_TRIP,
+    ),
+    "moved keys left in rank order": (
+        "transforms.dcp:MovingKeys.run",
+        ".T.flatten()",
+        ".flatten()",
+        DCP,
+    ),
+    "routed tokens not put back": (
+        "transforms.route:Route.run",
+        "rows_of(state, split.order)",
+        "state",
+        ROUTED,
+    ),
+    "sharded heads dealt out in turn": (
+        "transforms.dcp:MovingStates.run",
+        "(world, -1)).transpose(0, 1)",
+        "(-1, world)).movedim(2, 0)",
+        PRESET,
+    ),
+    "a kernel's mask from local lengths": (
+        "kernels.device.requests:visible_keys",
+        "local_len(requests, tl.maximum(position + 1, 0))",
+        "local_len(requests, sight.shift + requests.tokens) - (requests.tokens - 1 - token)",
+        DCP,
+    ),
+    "a kernel's mask one key late": (
+        "kernels.device.requests:visible_keys",
+        "position + 1",
+        "position + 2",
+        ORACLE,
+    ),
     "a kernel's LSE in base 2": ("kernels.device.softmax:softmax_end", " * LN_2", "", ORACLE),
-    "a kernel's empty row with LSE 0": ("kernels.device.softmax:softmax_end", "(top + tl.log2(total)) * LN_2", "tl.where(total == 0, 0.0, (top + tl.log2(total)) * LN_2)", DCP),
-    "a kernel that does not rescale its total": ("kernels.device.softmax:softmax_step", "total * shrink", "total", ORACLE),
-    "a kernel that drops the carried state": ("kernels.device.prefill_work:finish_rows", "if resumes:", "if resumes < 0:", CHUNKED),
-    "a kernel that multiplies an empty state": ("kernels.device.softmax:merge_pair", "tl.where(empty_b[:, None], 0.0, out_b)", "out_b", IDENTITY),
-    "a kernel that reads before its chunk": ("kernels.portable.decode:paged_decode", "(key >= piece.sight.key_from) & ", "", CHUNKED),
-    "a kernel that reads unused slots": ("kernels.portable.decode:paged_decode", "load_rows(pages, rows, live, columns", "load_rows(pages, rows, key >= 0, columns", ORACLE),
-    "a merge of splits that skips one": ("kernels.portable.combine:_merge_few", "range(1, pieces)", "range(2, pieces)", LONG),
-}  # fmt: skip
+    "a kernel's empty row with LSE 0": (
+        "kernels.device.softmax:softmax_end",
+        "(top + tl.log2(total)) * LN_2",
+        "tl.where(total == 0, 0.0, (top + tl.log2(total)) * LN_2)",
+        DCP,
+    ),
+    "a kernel that does not rescale its total": (
+        "kernels.device.softmax:softmax_step",
+        "total * shrink",
+        "total",
+        ORACLE,
+    ),
+    "a kernel that drops the carried state": (
+        "kernels.device.prefill_work:finish_rows",
+        "if resumes:",
+        "if resumes < 0:",
+        CHUNKED,
+    ),
+    "a kernel that multiplies an empty state": (
+        "kernels.device.softmax:merge_pair",
+        "tl.where(empty_b[:, None], 0.0, out_b)",
+        "out_b",
+        IDENTITY,
+    ),
+    "a kernel that reads before its chunk": (
+        "kernels.portable.decode:paged_decode",
+        "(key >= piece.sight.key_from) & ",
+        "",
+        CHUNKED,
+    ),
+    "a kernel that reads unused slots": (
+        "kernels.portable.decode:paged_decode",
+        "load_rows(pages, rows, live, columns",
+        "load_rows(pages, rows, key >= 0, columns",
+        ORACLE,
+    ),
+    "a merge of splits that skips one": (
+        "kernels.portable.combine:_merge_few",
+        "range(1, pieces)",
+        "range(2, pieces)",
+        LONG,
+    ),
+}
 
 
 def plant(monkeypatch, where, right, wrong):

@@ -27,8 +27,10 @@ def mixed_batch(heads=16, stored=torch.bfloat16, widths=MODELS["deepseek"], dtyp
 
 def launches_of_a_step(target):
     """Append, decode, gather, prefill and merge, in bfloat16 and the target's own float8."""
+    from funcmla.compiler import records
     from funcmla.compiler.kernel_primitives import KernelPrimitives
     from funcmla.core.call import checked_call
+    from funcmla.kernels.portable import slots
 
     found = {}
 
@@ -41,6 +43,11 @@ def launches_of_a_step(target):
         for heads in (16, 128):
             call = checked_call(*mixed_batch(heads, stored))
             ops.append(call.cache, call.batch, meta(1025, 512), meta(1025, 64))
+            new, paged = (meta(9, 512), meta(9, 64)), records.paged(call.cache, target)
+            index = meta(9, dtype=torch.int32)
+            slots.write(keep, target, paged, index.long(), new)
+            owners = slots.Owners(index, index, index, 1, 2, 9)
+            slots.read(keep, target, paged, call.batch.block_table, owners, meta(9, 576))
             state = fm.route(fm.absorb(attend), attend).evaluate(ops, call)
     ops.merge((state, state), torch.bfloat16)
     return list(found.values())
@@ -52,7 +59,7 @@ def test_every_portable_kernel_fits_and_uses_the_matrix_units(name):
 
     costs = build(launches_of_a_step(TARGETS[name]), TARGETS[name])
     print(*costs, sep="\n")
-    assert len({cost.kernel for cost in costs}) == 6
+    assert len({cost.kernel for cost in costs}) == 8
     for cost in costs:
         assert cost.shared_bytes <= TARGETS[name].shared_bytes, cost
         if cost.kernel in ("portable.paged_decode", "portable.ragged_prefill"):

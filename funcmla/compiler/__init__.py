@@ -1,1 +1,1 @@
-"""Interpreters of the primitives, as kernels and as a record, and the entry points that pick one."""
+"""Interpreters of the primitives, as kernels and as a record, and the calls that pick one."""

@@ -176,7 +176,8 @@ class KernelPrimitives(Primitives):
                 self.explain(f"not the Hopper kernel: {reason}")
             elif kernel:
                 try:
-                    return kernel.attend(self.launch, self.target, work)
+                    state: tuple[Tensor, Tensor] = kernel.attend(self.launch, self.target, work)
+                    return state
                 except CompileError as error:
                     if self.backend == "hopper":
                         raise
@@ -196,7 +197,7 @@ def _widths(keys: Keys) -> tuple[int, int, int]:
 
 
 def _joined(weights: Weights) -> Tensor:
-    """`uk` and `uv` as one `[heads * (nope + value), latent]` matrix: a view, if they came from one."""
+    """`uk` and `uv` as one matrix, laid out as `kv_b_proj` is: a view, if they came from one."""
     uk, uv = weights.uk, weights.uv
     heads, nope, latent = uk.shape
     adjacent = (

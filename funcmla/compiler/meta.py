@@ -1,4 +1,4 @@
-"""Running a call on meta tensors, which have shapes but no memory, and counting what it would use."""
+"""Running a call on meta tensors, which have no memory, and counting what it would use."""
 
 import weakref
 from collections.abc import Callable
@@ -44,11 +44,11 @@ class PeakMemory(TorchDispatchMode):
             id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)
         }
         for tensor in tree_leaves(result):
-            if isinstance(tensor, Tensor) and tensor.is_meta:
-                if id(storage := tensor.untyped_storage()) not in known:
-                    known.add(id(storage))
-                    self._change(storage.nbytes())
-                    weakref.finalize(storage, self._change, -storage.nbytes())
+            on_meta = isinstance(tensor, Tensor) and tensor.is_meta
+            if on_meta and id(storage := tensor.untyped_storage()) not in known:
+                known.add(id(storage))
+                self._change(storage.nbytes())
+                weakref.finalize(storage, self._change, -storage.nbytes())
         return result
 
     def _change(self, size: int) -> None:

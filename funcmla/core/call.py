@@ -1,7 +1,7 @@
 """The arguments of an attention function, checked once at the public edge."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -41,7 +41,7 @@ class Call(NamedTuple):
         value = self.cache.latent_dim if self.weights is None else self.weights.uv.shape[1]
         return tokens, heads, value
 
-    def tensors(self) -> tuple[Tensor, *tuple[object, ...]]:
+    def tensors(self) -> tuple[Any, ...]:
         """Everything through which a gradient could flow, the queries first."""
         weights = () if self.weights is None else (self.weights.uk, self.weights.uv)
         return self.q.content, self.q.rope, self.cache.pages, self.cache.scale, *weights

@@ -20,14 +20,14 @@ from funcmla.core.shard import Shard
 from funcmla.core.state import State, wide
 from funcmla.core.weights import Weights
 
-_LIBRARY = torch.library.Library("funcmla", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("funcmla", "FRAGMENT")
 # What `flatten` gives, apart from the pages.
 CONTEXT = "Tensor? scale, float? scale_number, Tensor[] batch, SymInt[] sizes"
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = _LIBRARY.define(schema)  # type: ignore[no-untyped-call]
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"funcmla::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.funcmla, name).default
 

@@ -59,7 +59,8 @@ def attend_varlen(
 ) -> State:
     """Keys that were never in a cache. The offsets are read on the host."""
     tokens, device = len(q.content), q.content.device
-    states, done = [], 0
+    states: list[State] = []
+    done = 0
     for stop, held in zip(query_start[1:].tolist(), _slices(key_start.tolist()), strict=True):
         mine, own = q.rows(slice(done, max(stop, done))), Keys(*(part[held] for part in keys))
         new, total = len(mine.content), len(own.value)

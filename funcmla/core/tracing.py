@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 
 T = TypeVar("T")
@@ -27,7 +28,7 @@ def is_followed(*values: object) -> bool:
     return False
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def outside_the_graph(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
     """Under `torch.compile`, breaks the graph: our operators would drop a gradient."""
     return function(*arguments, **options)

@@ -6,6 +6,6 @@ from types import ModuleType
 
 def __getattr__(name: str) -> ModuleType:
     """Each is imported when first used, as some need an extra."""
-    if name in ("flash_attn", "flash_mla", "lse", "transformers", "vllm"):
+    if name in ("flash_attn", "flash_mla", "lse", "transformers", "triton", "vllm"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -88,7 +88,7 @@ def flash_attn_varlen_func(
         join = joined_cache
         if torch.compiler.is_compiling():
             # A traced graph knows nothing of the storage around its inputs.
-            join = torch.compiler.disable(join)  # type: ignore[no-untyped-call]
+            join = torch.compiler.disable(join)
         cache = join(k, v)
         arguments.check_out(out, q, cache.latent_dim)
         shard = _shard(cp_rank, cp_world_size)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class View(NamedTuple):
-    """A tensor with its strides. Kernels are compiled for its alignment, to load 16 bytes at once."""
+    """A tensor with its strides. Kernels are compiled for its alignment, to widen their loads."""
 
     base: Tensor
     strides: tuple[int, ...]
@@ -48,7 +48,7 @@ class Table(NamedTuple):
 
 
 class Scale(NamedTuple):
-    """What a float8 cache's stored values are multiplied by: `pointer`'s element, if there is one."""
+    """What multiplies a float8 cache's stored values: `pointer`'s element, if there is one."""
 
     number: float
     pointer: Tensor | None

@@ -49,7 +49,7 @@ def run(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
 
 
 # CPython maps and unmaps memory whenever calls cross the end of a block of its stack, which can
-# triple the interpreter's time. One large frame starts a block with room for all the calls below it.
+# triple the interpreter's time. One large frame starts a block with room for the calls below it.
 run.__code__ = run.__code__.replace(co_stacksize=70_000)
 
 

@@ -50,5 +50,6 @@ def target_of(device: torch.device) -> Target:
         name = found.gcnArchName.split(":")[0]
         shared = TARGETS[name].shared_bytes if name in TARGETS else 65_536
     else:
-        name, shared = f"sm_{found.major}{found.minor}", found.shared_memory_per_block_optin
+        name = f"sm_{found.major}{found.minor}"
+        shared = found.shared_memory_per_block_optin  # type: ignore[attr-defined,unused-ignore]
     return Target(name, found.multi_processor_count, shared)

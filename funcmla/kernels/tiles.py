@@ -50,7 +50,7 @@ _LARGE_NVIDIA = _SMALL_NVIDIA._replace(
     decode=(Tile(16, 32, 4, 3, per_core=2), Tile(32, 32, 4, 3, per_core=2)),
     prefill=Tile(128, 64, 8, 3),
 )
-# Only sm_90's were timed. The others were chosen to fit shared memory and, where they can, not spill.
+# Only sm_90's were timed. The others fit shared memory and, where they can, do not spill.
 TILES = {
     "gfx90a": _CDNA,
     "gfx942": _CDNA,

@@ -78,7 +78,7 @@ class Case:
 
     @property
     def scale(self) -> float:
-        """Gives scores of unit variance. It is not the usual default, to expose an ignored scale."""
+        """Gives scores of unit variance. Not the usual default, to expose an ignored scale."""
         return 1.25 / math.sqrt(self.query_width)
 
     def values(self, dtype: torch.dtype = torch.float32, device: Any = "cpu") -> Values:
@@ -150,8 +150,8 @@ class Case:
         q, sequences, weights = values
         if weights is not None:
             options |= {"uk": weights.uk, "uv": weights.uv}
-        sizes = {"scale": self.scale, "latent_dim": self.widths.latent}
-        return oracle(q, sequences, self.query_lens, **sizes, **options)
+        options |= {"scale": self.scale, "latent_dim": self.widths.latent}
+        return oracle(q, sequences, self.query_lens, **options)
 
     def _lay_out(
         self, sequences: list[Tensor], shard: Shard, like: Tensor

@@ -79,7 +79,7 @@ class SimulatedGroup(Group):
 def simulate_ranks(world: int, fn: Callable[[SimulatedGroup], T]) -> list[T]:
     """Calls `fn(group)` for every rank, in threads of this process, and returns the results.
 
-    It re-raises a rank's error. A rank that ends while another waits for it is an error, not a hang.
+    It re-raises a rank's error. A rank that ends while another waits for it is an error too.
     """
     meeting = _Meeting(checks.integer("world", world, 1))
     if not callable(fn):
@@ -88,11 +88,13 @@ def simulate_ranks(world: int, fn: Callable[[SimulatedGroup], T]) -> list[T]:
     errors: list[BaseException] = []
     # A thread inherits none of these.
     inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
     def play(rank: int) -> None:
         on_stream: Any = nullcontext() if stream is None else torch.cuda.stream(stream)
         try:
+            if stream is not None:
+                torch.cuda.set_device(stream.device)
             with torch.inference_mode(inference), torch.set_grad_enabled(grad), on_stream:
                 results[rank] = fn(SimulatedGroup(meeting, rank))
         except BaseException as error:

@@ -1,4 +1,4 @@
-"""Hypothesis strategies. They draw sizes and seeds, never elements, so that failures shrink well."""
+"""Hypothesis strategies. They draw sizes and seeds, never elements, so failures shrink well."""
 
 import math
 from collections.abc import Sequence

@@ -73,7 +73,8 @@ class Trial:
 
     def __repr__(self) -> str:
         given = [f for f in fields(self)[1:] if getattr(self, f.name) != f.default]
-        return f"Trial({', '.join([repr(self.case), *(f'{f.name}={getattr(self, f.name)!r}' for f in given)])})"
+        options = "".join(f", {f.name}={getattr(self, f.name)!r}" for f in given)
+        return f"Trial({self.case!r}{options})"
 
 
 def _watched(f: AttentionFunction) -> AttentionFunction:

@@ -49,8 +49,8 @@ class MovingStates(Dcp):
         super().check(ops, call)
         if self.sharded_heads and call.weights is not None:
             raise ValueError(
-                'with heads="sharded", move="states" attends for other ranks\' heads, whose weights '
-                "this rank lacks; use absorb(dcp(...)), or weights=None"
+                'with heads="sharded", move="states" attends for all the heads, and this rank '
+                "lacks their weights; use absorb(dcp(...)), or weights=None"
             )
         self.f.check(ops, call)
 

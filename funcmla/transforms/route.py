@@ -18,7 +18,8 @@ from funcmla.core.state import State, rows_of
 Rule = Callable[[int, int], bool]
 
 
-class FewerFlops(NamedTuple):
+@dataclass(frozen=True)
+class FewerFlops:
     """The default rule: whether absorbing costs no more arithmetic than expanding."""
 
     latent: int

@@ -12,7 +12,7 @@ from funcmla.interop.transformers.options import Options
 from funcmla.interop.transformers.table import Mask, PageTable
 
 
-class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
+class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call,unused-ignore]
     """One layer's view of the history. `keys` and `values` are copies, made when they are read."""
 
     is_sliding = False

@@ -1,9 +1,9 @@
 """Dividing decode evenly over the cores, from lengths on the device.
 
 An item is one request's keys against `lanes` blocks of its query rows. Items are laid end to end,
-each as long as its key tiles plus a start-up cost, and that line is cut into equal shares. A program
-walks its share a piece at a time. It writes a whole item straight to the output; at most two of its
-pieces are parts of items, and those go to its two slots for `combine` to merge.
+each as long as its key tiles plus a start-up cost, and that line is cut into equal shares. A
+program walks its share a piece at a time. It writes a whole item straight to the output; at most
+two of its pieces are parts of items, and those go to its two slots for `combine` to merge.
 """
 
 from typing import Any, NamedTuple
@@ -146,7 +146,7 @@ def next_piece(walk, requests, table, split, ROWS: tl.constexpr, KEYS: tl.conste
 
 @triton.jit
 def read_record(split, slot):
-    """A slot's first row and row count, and its item's first part and count of pieces (0: unused)."""
+    """A slot's first row and rows, and its item's first part and pieces (0 if it is unused)."""
     record = _record(split, slot)
     return tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
 

@@ -36,7 +36,7 @@ def encode(values, FORMAT: tl.constexpr):
     size = tl.minimum(tl.abs(values), 448.0 if FORMAT == E4M3FN else 240.0)
     bits = size.to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - FORMAT) << 3)
-    # Adding a power of two whose last place is the smallest float8 leaves the count in the low bits.
+    # Adding a power of two whose last place is the smallest float8 leaves a count of those.
     subnormal = (size + (1 << (21 - FORMAT))).to(tl.int32, bitcast=True) & 0xF
     code = tl.where(bits < ((128 - FORMAT) << 23), subnormal, normal)
     sign = values.to(tl.int32, bitcast=True) >> 24 & 0x80

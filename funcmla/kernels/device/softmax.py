@@ -13,10 +13,11 @@ FLOOR = tl.constexpr(-3e38)
 
 @triton.jit
 def softmax_step(scores, scale, top, total):
-    """Takes in a [rows, keys] tile of unscaled scores, -inf where hidden; `scale` is in base 2.
+    """Takes a [rows, keys] tile of float32 scores, -inf where hidden, not yet times `scale` > 0.
 
     Returns the tile's weights, the factor by which earlier sums shrink, and the new state.
     """
+    scale *= LOG2_E
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
     weights = tl.exp2(scores * scale - new_top[:, None])
     shrink = tl.exp2(top - new_top)

@@ -24,7 +24,7 @@ from funcmla.kernels.decode_call import Decode, launch_split
 from funcmla.kernels.device.decode_work import Piece, begin_walk, next_piece, walking
 from funcmla.kernels.device.requests import Sight, clamp, load_page, visible_keys
 from funcmla.kernels.device.rows import load_rows, offsets, pointers, store_rows, within
-from funcmla.kernels.device.softmax import FLOOR, LOG2_E, softmax_end, softmax_step
+from funcmla.kernels.device.softmax import FLOOR, softmax_end, softmax_step
 from funcmla.kernels.hopper.descriptors import describable, describe, load_tile
 from funcmla.kernels.hopper.names import (
     COALESCED,
@@ -196,7 +196,7 @@ def _score(shared, q_latent, q_rope, requests, split, lse, scale, ROPE: gl.const
                 key = (at + gl.arange(0, KEYS, each_column(layout)))[None, :]
                 visible = (key < limit[:, None]) & (key >= piece.sight.key_from)
                 scores = gl.where(visible, scores, -float("inf"))
-            weights, shrink, top, total = softmax_step(scores, scale * LOG2_E, top, total)
+            weights, shrink, top, total = softmax_step(scores, scale, top, total)
             barrier()  # every warp has read the rope keys that the weights replace
             shared.ropes.index(tile % TILES).store(weights.to(shared.ropes.dtype))
             shared.shrinks.index(tile % TILES).store(shrink)
@@ -228,7 +228,7 @@ def _store_quarter(sums, piece, partial, out, QUARTER: gl.constexpr):
 
 @gluon.jit
 def _sum(shared, partial, out, SIDE: gl.constexpr):
-    """Holds its half as two quarters: with four groups, one instruction may not name 128 registers."""
+    """Holds its half as two quarters: with four groups, no instruction may name 128 registers."""
     WIDTH: gl.constexpr = shared.halves.shape[2] // 2
     layout: gl.constexpr = accumulator(WIDTH)
     tile, pieces = 0, 0

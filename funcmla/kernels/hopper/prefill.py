@@ -21,7 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from funcmla.kernels.device.prefill_work import find_block, finish_rows, has_work
 from funcmla.kernels.device.requests import ceil_div, clamp, visible_keys
 from funcmla.kernels.device.rows import store_rows
-from funcmla.kernels.device.softmax import FLOOR, LOG2_E, softmax_step
+from funcmla.kernels.device.softmax import FLOOR, softmax_step
 from funcmla.kernels.hopper.descriptors import describable, describe, load_tile
 from funcmla.kernels.hopper.names import (
     TILE,
@@ -90,14 +90,28 @@ def _load(shared, k_content, k_rope, value, packed, block, tiles, CONTENT: gl.co
 
 
 @gluon.jit
-def _start_scores(shared, i, GROUP: gl.constexpr):
-    BLOCKS: gl.constexpr = shared.key_tiles.shape[0] // STAGES
+def _queries(shared, GROUP: gl.constexpr):
+    """A group's blocks. Two go to registers if the sums leave room: shared memory is the limit."""
+    BLOCKS: gl.constexpr = shared.queries.shape[0] // 2
+    operand: gl.constexpr = gl.DotOperandLayout(0, accumulator(shared.key_tiles.shape[1]), 2)
+    wait_for(shared.queries_loaded, GROUP)
+    blocks = ()
+    for b in gl.static_range(BLOCKS):
+        if b < 2 and shared.value_tiles.shape[2] <= 128:
+            blocks += (shared.queries.index(GROUP * BLOCKS + b).load(operand),)
+        else:
+            blocks += (shared.queries.index(GROUP * BLOCKS + b),)
+    return blocks
+
+
+@gluon.jit
+def _start_scores(shared, queries, i):
+    BLOCKS: gl.constexpr = len(queries)
     KEYS: gl.constexpr = shared.key_tiles.shape[1]
     scores = gl.zeros([64, KEYS], gl.float32, accumulator(KEYS))
     for b in gl.static_range(BLOCKS):
         keys = shared.key_tiles.index(i % STAGES * BLOCKS + b).permute((1, 0))
-        queries = shared.queries.index(GROUP * BLOCKS + b)
-        scores = warpgroup_mma(queries, keys, scores, use_acc=b > 0, is_async=True)
+        scores = warpgroup_mma(queries[b], keys, scores, use_acc=b > 0, is_async=True)
     return scores
 
 
@@ -108,8 +122,21 @@ def _hide(scores, tile, limit):
 
 
 @gluon.jit
-def _as_operand(weights, sums, dtype: gl.constexpr):
-    return gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, sums.type.layout, 2))
+def _pack(weights, dtype: gl.constexpr):
+    """Pairs of weights in 32 bits. Carried singly, they would be repacked at each step."""
+    low, high = gl.split(weights.reshape([64, weights.shape[1] // 2, 2]))
+    convert: gl.constexpr = (
+        "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    )
+    return gl.inline_asm_elementwise(convert, "=r,r,r", [low, high], gl.int32, True, 1)
+
+
+@gluon.jit
+def _as_operand(pairs, sums, dtype: gl.constexpr):
+    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16))
+    weights = halves.reshape([64, 2 * pairs.shape[1]]).to(dtype, bitcast=True)
+    operand: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 2)
+    return gl.convert_layout(weights, operand, assert_trivial=True)
 
 
 @gluon.jit
@@ -118,10 +145,11 @@ def _per_row(vector, sums):
 
 
 @gluon.jit
-def _step(shared, state, i, tiles, limit, scale, GROUP: gl.constexpr, MASKED: gl.constexpr):
+def _step(shared, queries, state, i, tiles, limit, scale, MASKED: gl.constexpr):
     """Scores tile i while the values of the tile before it are summed."""
-    top, total, sums, weights = state
-    scores = _start_scores(shared, i, GROUP)
+    top, total, sums, pairs = state
+    weights = _as_operand(pairs, sums, shared.value_tiles.dtype)
+    scores = _start_scores(shared, queries, i)
     wait_for(shared.values_loaded, i - 1)
     summing = warpgroup_mma(
         weights, shared.value_tiles.index((i - 1) % STAGES), sums, is_async=True
@@ -135,8 +163,8 @@ def _step(shared, state, i, tiles, limit, scale, GROUP: gl.constexpr, MASKED: gl
     wait_for(shared.keys_loaded, gl.minimum(i + 1, tiles - 1))
     sums, weights, new_weights = warpgroup_mma_wait(0, deps=[summing, weights, new_weights])
     signal(shared.values_freed, i - 1)
-    weights = _as_operand(new_weights, sums, shared.value_tiles.dtype)
-    return top, total, sums * _per_row(shrink, sums)[:, None], weights
+    pairs = _pack(new_weights, shared.value_tiles.dtype)
+    return top, total, sums * _per_row(shrink, sums)[:, None], pairs
 
 
 @gluon.jit
@@ -150,21 +178,21 @@ def _attend(
     limit = visible_keys(requests, block.sight, first + gl.arange(0, 64, rows))
     top, total = gl.full([64], FLOOR, gl.float32, rows), gl.zeros([64], gl.float32, rows)
     sums = gl.zeros([64, COLUMNS], gl.float32, accumulator(COLUMNS))
-    scale *= LOG2_E
 
-    wait_for(shared.queries_loaded, GROUP)
+    queries = _queries(shared, GROUP)
     wait_for(shared.keys_loaded, 0)
-    scores = warpgroup_mma_wait(0, deps=[_start_scores(shared, 0, GROUP)])
+    scores = warpgroup_mma_wait(0, deps=[_start_scores(shared, queries, 0)])
     signal(shared.keys_freed, 0)
     weights, _, top, total = softmax_step(_hide(scores, tiles - 1, limit), scale, top, total)
-    state = top, total, sums, _as_operand(weights, sums, shared.value_tiles.dtype)
+    state = top, total, sums, _pack(weights, shared.value_tiles.dtype)
     wait_for(shared.keys_loaded, gl.minimum(1, tiles - 1))
     masked = gl.maximum(tiles - block.seen_by_all // KEYS, 1)
     for i in range(1, masked):
-        state = _step(shared, state, i, tiles, limit, scale, GROUP, MASKED=True)
+        state = _step(shared, queries, state, i, tiles, limit, scale, MASKED=True)
     for i in range(masked, tiles):
-        state = _step(shared, state, i, tiles, limit, scale, GROUP, MASKED=False)
-    top, total, sums, weights = state
+        state = _step(shared, queries, state, i, tiles, limit, scale, MASKED=False)
+    top, total, sums, pairs = state
+    weights = _as_operand(pairs, sums, shared.value_tiles.dtype)
     wait_for(shared.values_loaded, tiles - 1)
     sums = warpgroup_mma(weights, shared.value_tiles.index((tiles - 1) % STAGES), sums)
     top, total = _per_row(top, sums), _per_row(total, sums)

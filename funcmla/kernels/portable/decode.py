@@ -10,7 +10,7 @@ from funcmla.kernels.device.decode_work import begin_walk, next_piece, walking
 from funcmla.kernels.device.formats import PLAIN, decode, load_scale
 from funcmla.kernels.device.requests import load_page, visible_keys
 from funcmla.kernels.device.rows import load_rows, offsets, store_rows
-from funcmla.kernels.device.softmax import FLOOR, LOG2_E, softmax_end, softmax_step
+from funcmla.kernels.device.softmax import FLOOR, softmax_end, softmax_step
 from funcmla.kernels.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import decode_tile, padded
@@ -48,7 +48,7 @@ def paged_decode(
 ):  # fmt: skip
     dtype: tl.constexpr = q_latent.base.dtype.element_ty
     stored_scale = 1.0 if FORMAT == PLAIN else load_scale(cache_scale)
-    scale *= stored_scale * LOG2_E
+    scale *= stored_scale
     columns = tl.arange(0, COLUMNS) + (tl.program_id(1) * COLUMNS if STREAMED else 0)
     walk = begin_walk(requests, table, split, tl.arange(0, 256), ROWS, KEYS)
     while walking(walk, requests, split):
@@ -74,7 +74,7 @@ def paged_decode(
                 in_page = tl.arange(0, KEYS) + at % PAGE if PAGE % KEYS == 0 else key % PAGE
                 rows = offsets(pages, page, in_page)
                 live = (key >= piece.sight.key_from) & (key < stop)
-                # The loop carries the next page number, so that tile loads never wait for the table.
+                # The loop carries the next page number, so tile loads never wait for the table.
                 page = _pages_at(table, piece, at + KEYS, stop, PAGE, KEYS)
                 latent = decode(load_rows(pages, rows, live, columns, LATENT), dtype, FORMAT)
                 scores = tl.zeros([ROWS, KEYS], tl.float32)

@@ -8,7 +8,7 @@ from funcmla.kernels.arguments import view
 from funcmla.kernels.device.prefill_work import find_block, finish_rows, has_work
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.rows import load_rows, offsets, store_rows
-from funcmla.kernels.device.softmax import FLOOR, LOG2_E, softmax_step
+from funcmla.kernels.device.softmax import FLOOR, softmax_step
 from funcmla.kernels.launch import Launch, Launcher
 from funcmla.kernels.prefill_call import Prefill, programs, shared_arguments
 from funcmla.kernels.targets import Target
@@ -31,11 +31,9 @@ def _attend_tiles(
     for at in range(start, stop, KEYS):
         key = at + tl.arange(0, KEYS)
         index, live = block.key_base + key, key < stop if MASKED else tl.full([KEYS], 1, tl.int1)
-        keys = (
-            _load_part(k_content, index, group, live, CONTENT, query.shape[1]) if CONTENT else None
-        )
         scores = tl.zeros([sums.shape[0], KEYS], tl.float32)
         if CONTENT:
+            keys = _load_part(k_content, index, group, live, CONTENT, query.shape[1])
             scores = tl.dot(query, keys.T, scores, input_precision="ieee")
         if ROPE:
             rope = _load_part(k_rope, index, rope_group, live, ROPE, query_rope.shape[1])
@@ -74,11 +72,11 @@ def ragged_prefill(
         unmasked = block.seen_by_all // KEYS * KEYS
         state = _attend_tiles(
             state, query, query_rope, k_content, k_rope, value, packed, block, limit,
-            0, unmasked, scale * LOG2_E, CONTENT, ROPE, VALUE, KEYS, MASKED=False,
+            0, unmasked, scale, CONTENT, ROPE, VALUE, KEYS, MASKED=False,
         )  # fmt: skip
         top, total, sums = _attend_tiles(
             state, query, query_rope, k_content, k_rope, value, packed, block, limit,
-            unmasked, block.seen_by_any, scale * LOG2_E, CONTENT, ROPE, VALUE, KEYS, MASKED=True,
+            unmasked, block.seen_by_any, scale, CONTENT, ROPE, VALUE, KEYS, MASKED=True,
         )  # fmt: skip
         row, columns = token.to(tl.int64) * requests.heads + head, tl.arange(0, VALUE_COLUMNS)
         result, row_lse = finish_rows(
