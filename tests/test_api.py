@@ -197,3 +197,13 @@ fm.mla(0.1, backend="triton")(*arguments)
 def test_docstring_examples(documented):
     failed, tried = doctest.testmod(sys.modules[documented.__module__])
     assert tried and not failed
+
+
+def test_autocast_and_a_default_device_change_nothing(device):
+    values = CASE.values(torch.float32, device)
+    q, cache, batch, weights = CASE.inputs(values=values)
+    with torch.autocast(device, torch.bfloat16), torch.device("meta"):
+        batch = fm.host_batch(CASE.query_lens, CASE.seq_lens, batch.block_table.tolist())
+        state = fm.mla(CASE.scale, max_keys=16)(q, cache, batch, weights)
+    assert state.out.dtype == torch.float32
+    assert_equal_states(state, CASE.expected(values))

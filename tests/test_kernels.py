@@ -119,3 +119,15 @@ def test_decode_is_right_however_many_cores_share_the_keys(monkeypatch, device, 
         values = case.values(F32, device)
         state = fm.jit(fm.attention(case.scale), backend="triton")(*case.inputs(values=values))
         assert_equal_states(state, case.expected(values))
+
+
+@pytest.mark.parametrize(
+    "widths", [(32, 16, 16, 16), (48, 16, 32, 48), (80, 0, 16, 32), (24, 8, 8, 12)], ids=str
+)
+def test_narrow_16_bit_rows_aligned_or_not(kernels, device, widths):
+    case = Case((1, 150), (200, 300), 2, Widths(*widths), page_size=16)
+    values, attend = case.values(F16, device), fm.attention(case.scale)
+    routed = fm.jit(
+        fm.route(fm.absorb(attend), attend, rule=lambda new, _: new == 1), backend=kernels
+    )
+    assert_equal_states(routed(*case.inputs(values=values)), case.expected(values))

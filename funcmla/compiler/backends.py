@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from funcmla.core import checks
+from funcmla.core.modes import is_followed
 from funcmla.core.primitives import Primitives
-from funcmla.core.tracing import is_followed
 from funcmla.kernels.targets import INTERPRETER, Target, target_of
 
 BACKENDS = ("auto", "torch", "triton", "hopper")

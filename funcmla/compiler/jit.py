@@ -18,7 +18,7 @@ from funcmla.core.state import State
 from funcmla.core.weights import Weights
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Jit(Expression):
     f: Expression
     backend: str

@@ -10,11 +10,11 @@ from funcmla.compiler import hopper, records
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call
+from funcmla.core.modes import is_followed
 from funcmla.core.paging import Gathered, capacity, key_count, key_start
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Keys, Query, Scoring
 from funcmla.core.state import State, empty_state, rows_of
-from funcmla.core.tracing import is_followed
 from funcmla.core.weights import Weights
 from funcmla.kernels.decode_call import Decode
 from funcmla.kernels.launch import CompileError, Launcher

@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from jaxtyping import Float, Int32
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from funcmla.compiler.backends import check_backend, choose
@@ -11,10 +11,10 @@ from funcmla.core import checks, opaque
 from funcmla.core.batch import Batch, for_all_requests
 from funcmla.core.cache import Cache, check_operand
 from funcmla.core.call import check_tokens
+from funcmla.core.modes import is_followed, outside_the_graph, without_autocast
 from funcmla.core.paging import Gathered, bound_to, check_gather
 from funcmla.core.scoring import Scoring
 from funcmla.core.state import State, checked_state
-from funcmla.core.tracing import is_followed, outside_the_graph
 from funcmla.core.varlen import checked_varlen
 
 NewRows = (
@@ -106,8 +106,8 @@ def varlen_attention(
     q: Float[Tensor, "tokens heads width"],
     k: Float[Tensor, "keys groups width"],
     v: Float[Tensor, "keys groups value"],
-    query_start: Int32[Tensor, " requests+1"],
-    key_start: Int32[Tensor, " requests+1"],
+    query_start: Int[Tensor, " requests+1"],
+    key_start: Int[Tensor, " requests+1"],
     *,
     max_query_len: int,
     scale: float,
@@ -128,4 +128,5 @@ def varlen_attention(
     scoring = Scoring(checks.positive("scale", scale), checks.instance("causal", causal, bool))
     query, keys = checked_varlen(q, k, v, query_start, key_start, max_query_len)
     ops = choose(check_backend(backend), q, k, v)
-    return ops.attend_varlen(scoring, query, keys, query_start, key_start)
+    with without_autocast(q.device):
+        return ops.attend_varlen(scoring, query, keys, query_start.int(), key_start.int())

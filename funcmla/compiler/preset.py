@@ -15,7 +15,7 @@ from funcmla.transforms.dcp import dcp
 from funcmla.transforms.route import route
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class WholeCache(Jit):
     """Refuses a shard, whose partial state would look like an answer."""
 

@@ -196,7 +196,7 @@ def _pairs(call: Call, causal: bool) -> int:
     pairs = 0
     columns = lengths.query_lens, lengths.seq_lens, lengths.key_from, lengths.key_to
     for new, length, start, stop in zip(*columns, strict=True):
-        ends = torch.arange(length - new + 1, length + 1) if causal else torch.full((new,), stop)
+        ends = torch.arange(length - new + 1, length + 1, device="cpu") + (0 if causal else stop)
         seen = batch.shard.local_len(ends.clamp(start, stop)) - batch.shard.local_len(start)
         pairs += int(seen.sum())
     return pairs

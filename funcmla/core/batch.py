@@ -164,8 +164,8 @@ def _table_from_lists(rows: Sequence[Sequence[int]]) -> Tensor:
         raise TypeError("block_table must be a tensor, or one list of page numbers per request")
     width = max(map(len, rows), default=0)
     if not width:
-        return torch.empty(len(rows), 0, dtype=torch.int32)
-    return torch.tensor([[*row, *[-1] * (width - len(row))] for row in rows])
+        return torch.empty(len(rows), 0, dtype=torch.int32, device="cpu")
+    return torch.tensor([[*row, *[-1] * (width - len(row))] for row in rows], device="cpu")
 
 
 def _checked_table(value: object, requests: int, dtypes: Sequence[torch.dtype]) -> Tensor:

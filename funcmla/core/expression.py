@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,9 +12,9 @@ from funcmla.core import opaque
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call, Queries, checked_call
+from funcmla.core.modes import is_followed, outside_the_graph, without_autocast
 from funcmla.core.primitives import TORCH, Primitives, name_of
 from funcmla.core.state import State
-from funcmla.core.tracing import is_followed, outside_the_graph
 from funcmla.core.weights import Weights
 
 AttentionFunction = Callable[..., State]
@@ -30,7 +30,14 @@ class Expression(ABC):
             self.__dict__["_named"] = opaque.named(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, field.name) for field in fields(self))  # type: ignore[arg-type]
+        return type(self), tuple(value for name, value in vars(self).items() if name != "_named")
+
+    # Not a dataclass's own: PyTorch 2.11's compiler hashes an instance before its fields are set.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expression) and self.__reduce__() == other.__reduce__()
+
+    def __hash__(self) -> int:
+        return hash(self.__reduce__())
 
     def __call__(
         self, q: Queries, cache: Cache, batch: Batch, weights: Weights | None = None
@@ -50,7 +57,8 @@ class Expression(ABC):
 
     def evaluate(self, ops: Primitives, call: Call) -> State:
         self.check(ops, call)
-        return self.run(ops, call, None, call.dtype)
+        with without_autocast(call.device):
+            return self.run(ops, call, None, call.dtype)
 
     @abstractmethod
     def check(self, ops: Primitives, call: Call) -> None:
@@ -68,7 +76,7 @@ class Expression(ABC):
         """This call's state merged with `carry`, with `out` in `dtype`."""
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class UserFunction(Expression):
     """Any callable `f(q, cache, batch, weights) -> State`."""
 

@@ -74,7 +74,7 @@ def _check_table(batch: Batch, page_size: int, pages: int) -> None:
     if batch.block_table.device.type != "cpu":
         return
     table = batch.block_table[lengths.first :][: lengths.count, :most]
-    used = torch.arange(most) < torch.tensor(needed, dtype=torch.int64)[:, None]
+    used = torch.arange(most, device="cpu") < table.new_tensor(needed)[:, None]
     if len(stray := (used & ((table < 0) | (table >= pages))).nonzero()):
         row, column = stray[0].tolist()
         raise ValueError(

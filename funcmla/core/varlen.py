@@ -23,7 +23,7 @@ def checked_varlen(
     if max(len(q), len(k)) > checks.MAX_LENGTH:
         raise ValueError(f"{shapes}; a batch holds at most 2**30 tokens")
     for name, starts in (("query_start", query_start), ("key_start", key_start)):
-        checks.tensor(name, starts, ("requests + 1",), (torch.int32,))
+        checks.tensor(name, starts, ("requests + 1",), (torch.int32, torch.int64))
         checks.same_device(name, starts, "q", q)
     if len(query_start) != len(key_start) or not len(key_start):
         raise ValueError(

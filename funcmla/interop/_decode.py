@@ -10,10 +10,10 @@ from funcmla.compiler.jit import Jit, jit
 from funcmla.core.attention import attention
 from funcmla.core.batch import UNSHARDED, device_batch
 from funcmla.core.cache import Cache
+from funcmla.core.modes import is_followed
 from funcmla.core.scoring import Query
 from funcmla.core.shard import Shard
 from funcmla.core.state import State, wide
-from funcmla.core.tracing import is_followed
 
 
 def decode_uniform(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from funcmla.core import checks
 from funcmla.core.cache import Cache
-from funcmla.core.tracing import is_followed
+from funcmla.core.modes import is_followed
 from funcmla.interop import _arguments as arguments
 from funcmla.interop._slots import PackedTokens, read_tokens, write_slots
 

@@ -13,7 +13,7 @@ from funcmla.core.scoring import Query
 from funcmla.core.state import State
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Absorb(Expression):
     f: Expression
 

@@ -10,16 +10,16 @@ from funcmla.core.batch import Batch, narrow
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.lengths import HostLengths, memoised
+from funcmla.core.modes import is_followed
 from funcmla.core.plan import Plan, Span, alignment, check_plan, plan_chunks
 from funcmla.core.primitives import Primitives
 from funcmla.core.state import State, empty_state, rows_of, wide
-from funcmla.core.tracing import is_followed
 
 Planner = Callable[[Sequence[int], int, int, int, int], Sequence[Sequence[Span]]]
 Chunk = tuple[Batch, slice]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Chunked(Expression):
     f: Expression
     max_keys: int

@@ -14,14 +14,14 @@ from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.groups import Group, as_group
 from funcmla.core.lengths import HostLengths, memoised
+from funcmla.core.modes import is_followed
 from funcmla.core.paging import check_gather
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Query
 from funcmla.core.state import State, empty_state
-from funcmla.core.tracing import is_followed
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Dcp(Expression):
     f: Expression
     group: Group

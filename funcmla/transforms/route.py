@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,7 +46,7 @@ class Split(NamedTuple):
     order: Tensor | None  # puts the sides' tokens back in place; None if they are in place
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Route(Expression):
     absorbed: Expression
     expanded: Expression
@@ -106,11 +107,8 @@ def _split(batch: Batch, lengths: HostLengths, rule: Rule) -> Split:
 
 
 def _tokens_of(entries: list[tuple[int, int, int, int]], lengths: HostLengths) -> Tensor:
-    counts = torch.tensor([entry[1] for entry in entries])
-    shifts = (
-        torch.tensor([lengths.starts[entry[0]] for entry in entries]) - counts.cumsum(0) + counts
-    )
-    return torch.arange(int(counts.sum())) + shifts.repeat_interleave(counts)
+    runs = [np.arange(lengths.starts[i], lengths.starts[i + 1]) for i, *_ in entries]
+    return torch.from_numpy(np.concatenate(runs))
 
 
 def route(

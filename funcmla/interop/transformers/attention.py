@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function
 
-from funcmla.core.tracing import is_followed
+from funcmla.core.modes import is_followed
 from funcmla.core.weights import Weights
 from funcmla.interop.transformers.history import History, Padded
 from funcmla.interop.transformers.models import kv_b_weight

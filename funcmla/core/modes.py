@@ -1,6 +1,7 @@
-"""Whether PyTorch is following a computation, so that it must stay in PyTorch's own operations."""
+"""PyTorch's modes that bear on a call: autograd, `torch.func`, autocast and the compiler."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +27,13 @@ def is_followed(*values: object) -> bool:
             if forward and forward_ad.unpack_dual(value).tangent is not None:
                 return True
     return False
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Autocast would round scores and sums to 16 bits, whatever the arguments' dtype."""
+    if torch._C._is_any_autocast_enabled() and torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 @_disable_dynamo
