@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 import funcmla as fm
 from funcmla.testing import assert_equal_states, strategies
 from funcmla.testing.strategies import budgets
-from properties.settings import everywhere
+from properties.settings import everywhere, in_every_dtype
 
 
-@everywhere
+@in_every_dtype
 @given(data=st.data(), causal=st.booleans(), on_device=st.booleans())
 def test_attention_equals_the_oracle(setting, data, causal, on_device):
     case = data.draw(setting.cases())
@@ -27,7 +27,7 @@ def test_decode_equals_the_oracle_where_cores_share_a_request(setting, data, con
     setting.assert_equals_oracle(fm.attention(case.scale), case)
 
 
-@everywhere
+@in_every_dtype
 @given(data=st.data(), causal=st.booleans())
 def test_chunked_attention_equals_unchunked(setting, data, causal):
     case = data.draw(setting.cases())
@@ -35,7 +35,7 @@ def test_chunked_attention_equals_unchunked(setting, data, causal):
     setting.assert_equals_oracle(attend, case, causal=causal)
 
 
-@everywhere
+@in_every_dtype
 @given(data=st.data(), causal=st.booleans(), on_device=st.booleans())
 def test_absorbed_attention_equals_expanded(setting, data, causal, on_device):
     case = data.draw(setting.cases(absorbed=False))
@@ -43,7 +43,7 @@ def test_absorbed_attention_equals_expanded(setting, data, causal, on_device):
     setting.assert_equals_oracle(attend, case, causal=causal, on_device=on_device)
 
 
-@everywhere
+@in_every_dtype
 @given(data=st.data(), parity=st.sampled_from([None, 0, 1]))
 def test_routed_attention_equals_either_side(setting, data, parity):
     case = data.draw(setting.cases(absorbed=False, max_requests=6))

@@ -61,6 +61,7 @@ class Shared(NamedTuple):
     ropes: Any
     shrinks: Any
     scored: Any
+    issued: Any  # a tile's scores are under way; this only paces the sums
     norms: Any
     summed: Any
     notes: Any
@@ -162,7 +163,9 @@ def _scores(shared, q_left, q_right, q_rope, tile, ROPE: gl.constexpr):
         scores = warpgroup_mma(q_rope, keys, scores, is_async=True)
     wait_for(shared.loaded, 2 * tile + 1)
     keys = shared.halves.index((2 * tile + 1) % HALVES).permute((1, 0))
-    return warpgroup_mma_wait(0, deps=[warpgroup_mma(q_right, keys, scores, is_async=True)])
+    scores = warpgroup_mma(q_right, keys, scores, is_async=True)
+    mbarrier.arrive(shared.issued.index(tile % TILES))
+    return warpgroup_mma_wait(0, deps=[scores])
 
 
 @gluon.jit
@@ -246,6 +249,9 @@ def _sum(shared, partial, out, SIDE: gl.constexpr):
             wait_for(shared.scored, i)
             shrink = shared.shrinks.index(i % TILES).load(each_row(layout))[:, None]
             low, high = low * shrink, high * shrink
+            if SIDE == 1:
+                # Held back, this half keeps the tensor cores busy during the next tile's softmax.
+                wait_for(shared.issued, gl.minimum(i + 1, tile + tiles - 1))
             low = warpgroup_mma(weights, half.slice(0, WIDTH, 1), low, is_async=True)
             high = warpgroup_mma(weights, half.slice(WIDTH, WIDTH, 1), high, is_async=True)
             low, high = warpgroup_mma_wait(0, deps=[low, high])
@@ -274,6 +280,7 @@ def paged_decode(
         barriers(HALVES),
         gl.allocate_shared_memory(dtype, [TILES, KEYS, 64], TILE),
         gl.allocate_shared_memory(gl.float32, [TILES, ROWS], VECTOR),
+        barriers(TILES),
         barriers(TILES),
         gl.allocate_shared_memory(gl.float32, [NORMS, ROWS], VECTOR),
         barriers(NORMS),

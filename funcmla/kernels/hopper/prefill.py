@@ -1,8 +1,9 @@
 """Expanded attention over ragged, packed keys on Hopper: a loading warp and two groups of 64 rows.
 
-Each group starts the next tile's scores and this tile's values together, then does softmax while
-they run. Queries and keys are held as blocks of 64 columns, so any width fits; TMA fills a short
-block with zeros. Tiles are taken from the last, so those that need a mask come first.
+Each group starts the next tile's scores and this tile's values together, and one group's softmax
+runs beside the other's products. Queries and keys are held as blocks of 64 columns, so any width
+fits; TMA fills a short block with zeros. Tiles are taken from the last, so those that need a mask
+come first.
 """
 
 from typing import Any, NamedTuple
@@ -109,6 +110,7 @@ def _start_scores(shared, queries, i):
     BLOCKS: gl.constexpr = len(queries)
     KEYS: gl.constexpr = shared.key_tiles.shape[1]
     scores = gl.zeros([64, KEYS], gl.float32, accumulator(KEYS))
+    wait_for(shared.keys_loaded, i)
     for b in gl.static_range(BLOCKS):
         keys = shared.key_tiles.index(i % STAGES * BLOCKS + b).permute((1, 0))
         scores = warpgroup_mma(queries[b], keys, scores, use_acc=b > 0, is_async=True)
@@ -159,8 +161,6 @@ def _step(shared, queries, state, i, tiles, limit, scale, MASKED: gl.constexpr):
     if MASKED:
         scores = _hide(scores, tiles - 1 - i, limit)
     new_weights, shrink, top, total = softmax_step(scores, scale, top, total)
-    # Waiting here, a step early, also stops ptxas from moving the next line ahead of the softmax.
-    wait_for(shared.keys_loaded, gl.minimum(i + 1, tiles - 1))
     sums, weights, new_weights = warpgroup_mma_wait(0, deps=[summing, weights, new_weights])
     signal(shared.values_freed, i - 1)
     pairs = _pack(new_weights, shared.value_tiles.dtype)
@@ -180,12 +180,10 @@ def _attend(
     sums = gl.zeros([64, COLUMNS], gl.float32, accumulator(COLUMNS))
 
     queries = _queries(shared, GROUP)
-    wait_for(shared.keys_loaded, 0)
     scores = warpgroup_mma_wait(0, deps=[_start_scores(shared, queries, 0)])
     signal(shared.keys_freed, 0)
     weights, _, top, total = softmax_step(_hide(scores, tiles - 1, limit), scale, top, total)
     state = top, total, sums, _pack(weights, shared.value_tiles.dtype)
-    wait_for(shared.keys_loaded, gl.minimum(1, tiles - 1))
     masked = gl.maximum(tiles - block.seen_by_all // KEYS, 1)
     for i in range(1, masked):
         state = _step(shared, queries, state, i, tiles, limit, scale, MASKED=True)
