@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.loading import Peers
+from benchmarks.loading import load_peers
 from benchmarks.rows import ROWS, Problem
 from benchmarks.timing import ceilings, race
 
@@ -69,7 +69,7 @@ def main() -> None:
         sys.exit("The benchmark needs a GPU, and PyTorch sees none.")
     import triton
 
-    peers, rates, backends = Peers(options.peers), ceilings(), options.backend or ["auto"]
+    peers, rates, backends = load_peers(options.peers), ceilings(), options.backend or ["auto"]
     print(
         f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}"
     )

@@ -5,6 +5,7 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -75,6 +76,12 @@ class Peers:
             spec.loader.exec_module(module)
         sys.modules[path.stem] = module
         return module
+
+
+@cache
+def load_peers(archive: Path | None) -> Peers:
+    """Once a process: loading a second copy of a peer's library crashes it."""
+    return Peers(archive)
 
 
 def _launcher(kernel: Any, **_: Any) -> Callable[..., Any]:

@@ -1,7 +1,6 @@
 """`check`, pointed at other projects' kernels. FUNCMLA_PEERS names an archive from `pack_peers`."""
 
 import os
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -22,12 +21,11 @@ SUPPORTED = {
 }
 
 
-@cache
 def peers():
-    from benchmarks.loading import Peers
+    from benchmarks.loading import load_peers
 
     archive = os.environ.get("FUNCMLA_PEERS")
-    return Peers(Path(archive) if archive else None)
+    return load_peers(Path(archive) if archive else None)
 
 
 def flashmla(q, pages, table, lengths, scale):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.loading import Peers
+from benchmarks.loading import load_peers
 from funcmla.interop import flash_attn, flash_mla, vllm
 from funcmla.testing import TOLERANCES
 
@@ -25,7 +25,7 @@ LSE_TOLERANCE = 2**-8
 @pytest.fixture(scope="module")
 def peers():
     archive = os.environ.get("FUNCMLA_PEERS")
-    return Peers(Path(archive) if archive else None)
+    return load_peers(Path(archive) if archive else None)
 
 
 @pytest.fixture(autouse=True)

@@ -110,3 +110,12 @@ def test_what_compile_refuses(monkeypatch):
     monkeypatch.setitem(TARGETS, "gfx942", Target("gfx942", 304, 1024))
     with pytest.raises(ValueError, match="bytes of shared memory, and gfx942 has 1,024"):
         lower(fm.mla(0.1)).compile(target="gfx942")
+
+
+def test_an_nvidia_only_launch_option_does_not_pass_for_amd():
+    from funcmla.kernels.launch import CompileError
+    from funcmla.kernels.offline import build
+
+    launch = launches_of_a_step(TARGETS["gfx942"])[0]
+    with pytest.raises(CompileError):
+        build([launch._replace(options={"maxnreg": 128})], TARGETS["gfx942"])

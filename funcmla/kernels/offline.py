@@ -66,6 +66,10 @@ def _build(launch: Launch, target: Target) -> Cost:
     else:
         gpu = GPUTarget("hip", target.name, 64 if target.name.startswith("gfx9") else 32)
     try:
+        # A launch refuses an option of another vendor's, where `triton.compile` would ignore it.
+        known = vars(triton.compiler.make_backend(gpu).parse_options(dict(launch.options)))
+        if foreign := launch.options.keys() - known.keys():
+            raise KeyError(f"{target.name} has no launch option {foreign}")
         source = Source(kernel, signature, constants, attributes)
         compiled = triton.compile(source, target=gpu, options=launch.options)
     except Exception as error:

@@ -120,7 +120,10 @@ def _start_scores(shared, queries, i):
 @gluon.jit
 def _hide(scores, tile, limit):
     key = gl.arange(0, scores.shape[1], each_column(scores.type.layout))
-    return gl.where(key[None, :] < (limit - tile * scores.shape[1])[:, None], scores, -float("inf"))
+    # Only bits 1 and 2 of a column depend on the thread. With those moved across, each comparison
+    # is against a constant, and the columns take no registers.
+    reach = (limit - tile * scores.shape[1])[:, None] - (key & 6)[None, :]
+    return gl.where((key & -7)[None, :] < reach, scores, -float("inf"))
 
 
 @gluon.jit

@@ -5,7 +5,6 @@ Each of an item's n slots merges 1/n of its output, so the work is even for any 
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
 from funcmla.kernels.device.decode_work import read_record, slot_of_piece
 from funcmla.kernels.device.requests import ceil_div
@@ -84,7 +83,7 @@ def combine(
     split, partial, out, lse, LATENT: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr
 ):
     if EARLY:
-        gdc_wait()
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
     record = read_record(split, tl.program_id(0))
     pieces = record[3]
     if pieces > 32:
