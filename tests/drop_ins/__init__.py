@@ -1,0 +1,1 @@
+"""The drop-ins, called as engines call the originals."""
