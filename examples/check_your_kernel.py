@@ -6,7 +6,6 @@ Without a GPU it runs in Triton's interpreter. Try `--break` to see what a failu
 import argparse
 import os
 import sys
-import threading
 
 import torch
 
@@ -21,8 +20,6 @@ from funcmla.testing import Case, Widths, assert_equal_states, check
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WIDTHS = Widths(latent=32, rope=16)
-# Simulated ranks are threads, and Triton's interpreter can run only one kernel at a time.
-ONE_LAUNCH = threading.Lock()
 
 
 @triton.jit
@@ -72,11 +69,10 @@ def my_attention(scale: float, broken: bool = False):
         rows, positions, key_start = fm.gather(cache, batch)
         tokens, heads, _ = q.shape
         out, lse = q.new_empty(tokens, heads, cache.latent_dim), q.new_empty(tokens, heads)
-        with ONE_LAUNCH:
-            my_decode[(tokens,)](
-                q.contiguous(), rows, positions, key_start, batch.requests, batch.positions,
-                out, lse, scale, heads, cache.latent_dim, cache.rope_dim, broken,
-            )  # fmt: skip
+        my_decode[(tokens,)](
+            q.contiguous(), rows, positions, key_start, batch.requests, batch.positions,
+            out, lse, scale, heads, cache.latent_dim, cache.rope_dim, broken,
+        )  # fmt: skip
         return fm.State(out, lse)
 
     return attend

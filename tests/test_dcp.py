@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -186,3 +187,16 @@ def test_simulated_ranks_inherit_the_callers_modes():
         assert simulate_ranks(2, lambda _: torch.is_inference_mode_enabled()) == [True, True]
     with torch.no_grad():
         assert simulate_ranks(2, lambda _: torch.is_grad_enabled()) == [False, False]
+
+
+def test_simulated_ranks_never_run_at_once():
+    running = []
+
+    def count(group):
+        running.append(group.rank())
+        time.sleep(0.01)
+        together = len(running)
+        running.remove(group.rank())
+        return together
+
+    assert simulate_ranks(4, count) == [1] * 4

@@ -79,7 +79,8 @@ class SimulatedGroup(Group):
 def simulate_ranks(world: int, fn: Callable[[SimulatedGroup], T]) -> list[T]:
     """Calls `fn(group)` for every rank, in threads of this process, and returns the results.
 
-    It re-raises a rank's error. A rank that ends while another waits for it is an error too.
+    Ranks take turns, changing over at collectives, so `fn` need not be thread-safe. It re-raises a
+    rank's error. A rank that ends while another waits for it is an error too.
     """
     meeting = _Meeting(checks.integer("world", world, 1))
     if not callable(fn):
@@ -92,16 +93,17 @@ def simulate_ranks(world: int, fn: Callable[[SimulatedGroup], T]) -> list[T]:
 
     def play(rank: int) -> None:
         on_stream: Any = nullcontext() if stream is None else torch.cuda.stream(stream)
-        try:
-            if stream is not None:
-                torch.cuda.set_device(stream.device)
-            with torch.inference_mode(inference), torch.set_grad_enabled(grad), on_stream:
-                results[rank] = fn(SimulatedGroup(meeting, rank))
-        except BaseException as error:
-            error.add_note(f"Raised on simulated rank {rank} of {world}.")
-            errors.append(error)
-        finally:
-            with meeting.changed:
+        # The lock is given up only to wait in a collective. Triton's interpreter needs that.
+        with meeting.changed:
+            try:
+                if stream is not None:
+                    torch.cuda.set_device(stream.device)
+                with torch.inference_mode(inference), torch.set_grad_enabled(grad), on_stream:
+                    results[rank] = fn(SimulatedGroup(meeting, rank))
+            except BaseException as error:
+                error.add_note(f"Raised on simulated rank {rank} of {world}.")
+                errors.append(error)
+            finally:
                 meeting.ended.add(rank)
                 meeting.changed.notify_all()
 
