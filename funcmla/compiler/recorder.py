@@ -195,7 +195,7 @@ def _pairs(call: Call, causal: bool) -> int:
         return lengths.tokens * capacity(call.cache, batch)
     pairs = 0
     columns = lengths.query_lens, lengths.seq_lens, lengths.key_from, lengths.key_to
-    for new, length, start, stop in zip(*columns, strict=True):
+    for new, length, start, stop in zip(*(column.tolist() for column in columns), strict=True):
         ends = torch.arange(length - new + 1, length + 1, device="cpu") + (0 if causal else stop)
         seen = batch.shard.local_len(ends.clamp(start, stop)) - batch.shard.local_len(start)
         pairs += int(seen.sum())

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from funcmla.core.batch import Batch, ranges
 from funcmla.core.cache import Cache
-from funcmla.core.lengths import HostLengths, memoised
+from funcmla.core.lengths import HostLengths
 from funcmla.core.paging import capacity
 from funcmla.kernels.arguments import Paged, Requests, Scale, Table
 from funcmla.kernels.targets import Target
@@ -65,6 +65,5 @@ def table(cache: Cache, batch: Batch) -> Table:
 def typical_query_len(batch: Batch) -> int:
     lengths = batch._lengths
     if isinstance(lengths, HostLengths):
-        active = memoised(lengths, "active", lambda: lengths.count - lengths.query_lens.count(0))
-        return -(-lengths.tokens // max(active, 1))
+        return -(-lengths.tokens // max(lengths.active, 1))
     return min(-(-lengths.tokens // max(lengths.count, 1)), lengths.max_query_len)

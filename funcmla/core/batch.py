@@ -2,16 +2,25 @@
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Int, Int32, Int64
+from numpy.typing import NDArray
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.lengths import DeviceLengths, HostLengths, Ranges, memoised, outliving_the_call
+from funcmla.core.lengths import (
+    DeviceLengths,
+    HostLengths,
+    Integers,
+    Ranges,
+    memoised,
+    outliving_the_call,
+    send_ranges,
+)
 from funcmla.core.pytree import describe, node
 from funcmla.core.shard import Shard
 
@@ -84,7 +93,7 @@ class Batch:
         return f"Batch({sizes}, block_table={describe(self.block_table)}{shard})"
 
 
-def _brief(numbers: Sequence[int]) -> str:
+def _brief(numbers: Integers) -> str:
     return f"[{', '.join(map(str, numbers[:8]))}{', ...' * (len(numbers) > 8)}]"
 
 
@@ -101,26 +110,26 @@ def host_batch(
     uploads, so `block_table` must not change while it is in use. A table on the CPU is checked
     against the cache, and copied to the cache's device once.
     """
-    new, whole = checks.lengths("query_lens", query_lens), checks.lengths("seq_lens", seq_lens)
+    new, whole = _as_array("query_lens", query_lens), _as_array("seq_lens", seq_lens)
     if len(new) != len(whole):
         raise ValueError(
             f"query_lens has {len(new)} entries and seq_lens has {len(whole)}; "
             "give one of each per request"
         )
-    for i, (query_len, seq_len) in enumerate(zip(new, whole, strict=True)):
-        if query_len > seq_len:
-            raise ValueError(
-                f"query_lens[{i}] = {query_len} exceeds seq_lens[{i}] = {seq_len}; "
-                "seq_lens must include the new tokens"
-            )
-    if sum(new) > checks.MAX_LENGTH:
-        raise ValueError(f"query_lens add up to {sum(new)}; a batch holds at most 2**30 tokens")
+    if (excess := new > whole).any():
+        i = excess.argmax()
+        raise ValueError(
+            f"query_lens[{i}] = {new[i]} exceeds seq_lens[{i}] = {whole[i]}; "
+            "seq_lens must include the new tokens"
+        )
+    if (tokens := new.sum()) > checks.MAX_LENGTH:
+        raise ValueError(f"query_lens add up to {tokens}; a batch holds at most 2**30 tokens")
     if isinstance(block_table, list | tuple):
         block_table = _table_from_lists(block_table)
     table = _checked_table(block_table, len(new), (torch.int32, torch.int64))
     if table.dtype == torch.int64:
         table = table.clamp(-1, 2**31 - 1).int()
-    zeros = (0,) * len(new)
+    zeros = np.zeros_like(new)
     lengths = HostLengths(new, whole, key_from=zeros, key_to=whole, origins=zeros, total=len(new))
     return Batch(table, checks.instance("shard", shard, Shard), 0, lengths)
 
@@ -158,6 +167,11 @@ def device_batch(
     return Batch(table, checks.instance("shard", shard, Shard), 0, lengths)
 
 
+def _as_array(name: str, values: object) -> Integers:
+    found = checks.lengths(name, values)
+    return np.fromiter(found, np.int64, len(found))
+
+
 def _table_from_lists(rows: Sequence[Sequence[int]]) -> Tensor:
     """Short rows are filled with -1, which is refused if a sequence reaches it."""
     if not all(isinstance(row, Sequence) for row in rows):
@@ -179,6 +193,12 @@ def ranges(batch: Batch) -> Ranges:
     return batch._lengths.ranges(batch.shard, batch.block_table.device)
 
 
+def send_together(parts: Sequence[Batch]) -> None:
+    """Uploads the `ranges` of narrowings of one batch in a single copy."""
+    windows = [part._lengths for part in parts if isinstance(part._lengths, HostLengths)]
+    send_ranges(windows, parts[0].shard, parts[0].block_table.device)
+
+
 def for_all_requests(batch: Batch, starts: Tensor) -> Tensor:
     """Widens offsets over a narrowed batch's window to the caller's numbering."""
     lengths = batch._lengths
@@ -188,25 +208,31 @@ def for_all_requests(batch: Batch, starts: Tensor) -> Tensor:
     return starts[index.clamp(0, lengths.count)]
 
 
-def narrow(batch: Batch, entries: Sequence[tuple[int, int, int, int]]) -> Batch:
-    """The batch of `(index, query_len, key_from, key_to)` entries, in order of index.
+def narrow(
+    batch: Batch, window: slice, query_lens: Integers, key_from: Integers, key_to: Integers
+) -> Batch:
+    """The batch of a `window` of this one's own window, with these tokens and key ranges."""
+    old = batch._lengths
+    assert isinstance(old, HostLengths)
+    seq_lens, origins, first = old.seq_lens[window], old.origins[window], old.first + window.start
+    new = HostLengths(query_lens, seq_lens, key_from, key_to, origins, old.total, first, old.padded)
+    return Batch(batch.block_table, batch.shard, batch.first_head, new)
 
-    An index counts from the start of this batch's own window.
-    """
-    lengths = batch._lengths
-    assert isinstance(lengths, HostLengths)
-    first, stop = (entries[0][0], entries[-1][0] + 1) if entries else (0, 0)
-    left_out = lengths.key_from[first:stop]
-    query_lens, key_from, key_to = [0] * len(left_out), list(left_out), list(left_out)
-    for index, *entry in entries:
-        query_lens[index - first], key_from[index - first], key_to[index - first] = entry
-    window = replace(
-        lengths,
-        query_lens=tuple(query_lens),
-        seq_lens=lengths.seq_lens[first:stop],
-        key_from=tuple(key_from),
-        key_to=tuple(key_to),
-        origins=lengths.origins[first:stop],
-        first=lengths.first + first,
-    )
-    return replace(batch, _lengths=window)
+
+def select(batch: Batch, wanted: NDArray[np.bool_]) -> Batch:
+    """The batch in which only the `wanted` requests of the window have tokens and keys."""
+    old = batch._lengths
+    assert isinstance(old, HostLengths)
+    (kept,) = wanted.nonzero()
+    if len(kept) == old.count > 0:
+        # It shares the uploads. `batch` itself, memoised on itself, would wait for the collector.
+        return Batch(batch.block_table, batch.shard, batch.first_head, old)
+    window = slice(kept.item(0), kept.item(-1) + 1) if len(kept) else slice(0, 0)
+    wanted, key_from = wanted[window], old.key_from[window]
+    key_to = np.where(wanted, old.key_to[window], key_from)
+    return narrow(batch, window, old.query_lens[window] * wanted, key_from, key_to)
+
+
+def idle(batch: Batch) -> Batch:
+    """The batch without any of its requests."""
+    return memoised(batch, "idle", lambda: select(batch, np.zeros(batch._lengths.count, bool)))

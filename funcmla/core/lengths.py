@@ -1,19 +1,22 @@
 """A batch's lengths and key ranges, known on the host or living on a device. Internal."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
 
 from funcmla.core.pytree import node
 from funcmla.core.shard import Shard
 
 T = TypeVar("T")
+Integers = NDArray[np.int64]
 
 
 class Ranges(NamedTuple):
@@ -36,12 +39,13 @@ def outliving_the_call() -> Iterator[None]:
 
 def memoised(owner: object, key: Hashable, make: Callable[[], T]) -> T:
     """`make()`, computed once for this owner."""
-    memo: dict[Hashable, Any] = owner.__dict__.setdefault("_memo", {})
-    if key not in memo:
-        with outliving_the_call():
-            memo[key] = make()
-    found: T = memo[key]
-    return found
+    memo: dict[Hashable, T] = owner.__dict__.setdefault("_memo", {})
+    try:
+        return memo[key]
+    except KeyError:
+        pass
+    with outliving_the_call():
+        return memo.setdefault(key, make())
 
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
@@ -51,60 +55,97 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     return values.to(device)
 
 
-@node()
-@dataclass(frozen=True)
+def offsets(counts: Integers) -> Integers:
+    """Where each of these runs begins when they are packed, and where the last one ends."""
+    found = np.zeros(len(counts) + 1, np.int64)
+    np.add.accumulate(counts, out=found[1:])
+    return found
+
+
+@dataclass(frozen=True, eq=False)
 class HostLengths:
     """Consecutive requests from `first` on, out of the caller's `total`.
 
     Transforms narrow a batch to such a window; requests outside it have no tokens or keys.
     With `padded`, a gather fills each request up with zeros to the same length on every rank.
+    Windows share their arrays, so none is ever written to.
     """
 
-    query_lens: tuple[int, ...]
-    seq_lens: tuple[int, ...]
-    key_from: tuple[int, ...]
-    key_to: tuple[int, ...]
-    origins: tuple[int, ...]
+    query_lens: Integers
+    seq_lens: Integers
+    key_from: Integers
+    key_to: Integers
+    origins: Integers
     total: int
     first: int = 0
     padded: bool = False
 
-    @property
-    def count(self) -> int:
-        return len(self.seq_lens)
+    starts: Integers = field(init=False)
+    count: int = field(init=False)
+    tokens: int = field(init=False)
+    _key_starts: dict[Shard, Integers] = field(init=False, default_factory=dict)
+    _sent: dict[tuple[Shard, torch.device], Ranges] = field(init=False, default_factory=dict)
 
-    @property
-    def starts(self) -> tuple[int, ...]:
-        return memoised(self, "starts", lambda: tuple(accumulate(self.query_lens, initial=0)))
+    def __post_init__(self) -> None:
+        starts = offsets(self.query_lens)
+        self.__dict__.update(starts=starts, count=len(starts) - 1, tokens=starts.item(-1))
 
-    @property
-    def tokens(self) -> int:
-        return self.starts[-1]
+    def _identity(self) -> tuple[object, ...]:
+        arrays = self.query_lens, self.seq_lens, self.key_from, self.key_to, self.origins
+        return self.total, self.first, self.padded, *(array.tobytes() for array in arrays)
 
-    @property
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HostLengths) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    @cached_property
     def max_query_len(self) -> int:
-        return memoised(self, "max_query_len", lambda: max(self.query_lens, default=0))
+        return int(self.query_lens.max(initial=0))
 
-    def key_starts(self, shard: Shard) -> tuple[int, ...]:
-        def add_up() -> tuple[int, ...]:
-            pairs: Iterable[tuple[int, int]] = zip(self.key_from, self.key_to, strict=True)
+    @cached_property
+    def active(self) -> int:
+        """How many requests have tokens."""
+        return int(np.count_nonzero(self.query_lens))
+
+    def key_starts(self, shard: Shard) -> Integers:
+        if (found := self._key_starts.get(shard)) is None:
+            stops = self.key_to
             if self.padded:
-                cycle = shard.world * shard.interleave
-                pairs = ((start, stop + -stop % cycle) for start, stop in pairs)
-            counts = (shard.local_len(stop) - shard.local_len(start) for start, stop in pairs)
-            return tuple(accumulate(counts, initial=0))
-
-        return memoised(self, ("key_starts", shard), add_up)
+                stops = stops + -stops % (shard.world * shard.interleave)
+            counts = shard.local_len(stops) - shard.local_len(self.key_from)
+            found = self._key_starts[shard] = offsets(counts)
+        return found
 
     def ranges(self, shard: Shard, device: torch.device) -> Ranges:
-        def send() -> Ranges:
-            columns: list[Sequence[int]] = [self.starts, self.seq_lens, self.key_from, self.key_to]
-            columns += [self.origins, self.key_starts(shard)]
-            # Only a gather reads `key_start`, and it refuses a batch whose keys pass 2**31.
-            packed = torch.from_numpy(np.concatenate(columns).astype(np.int32))
-            return Ranges(*upload(packed, device).split_with_sizes([len(c) for c in columns]))
+        if (found := self._sent.get((shard, device))) is None:
+            send_ranges([self], shard, device)
+            found = self._sent[shard, device]
+        return found
 
-        return memoised(self, ("ranges", shard, device), send)
+
+# Copies, so that neither a tree's structure nor a rebuilt batch holds on to this one's uploads.
+register_pytree_node(
+    HostLengths, lambda value: ([], replace(value)), lambda _, value: replace(value)
+)
+
+
+def send_ranges(windows: Sequence[HostLengths], shard: Shard, device: torch.device) -> None:
+    """Readies each window's `ranges`, with one upload for them all."""
+    columns = [
+        column
+        for w in windows
+        for column in (w.starts, w.seq_lens, w.key_from, w.key_to, w.origins, w.key_starts(shard))
+    ]
+    # Only a gather reads `key_start`, and it refuses a batch whose keys pass 2**31.
+    packed = np.concatenate(columns).astype(np.int32)
+    with outliving_the_call():
+        parts = upload(torch.from_numpy(packed), device).split_with_sizes([*map(len, columns)])
+    width = len(Ranges._fields)
+    for i, window in enumerate(windows):
+        found = Ranges(*parts[i * width : (i + 1) * width])
+        window._sent.setdefault((shard, device), found)
 
 
 @node("query_start", "seq_lens")

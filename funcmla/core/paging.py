@@ -63,10 +63,9 @@ def _check_table(batch: Batch, page_size: int, pages: int) -> None:
     lengths, width = batch._lengths, batch.block_table.shape[1]
     if not isinstance(lengths, HostLengths):
         return
-    ends = zip(lengths.key_to, lengths.origins, strict=True)
-    needed = [-((origin - batch.shard.local_len(stop)) // page_size) for stop, origin in ends]
-    if (most := max(needed, default=0)) > width:
-        i = needed.index(most)
+    needed = -((lengths.origins - batch.shard.local_len(lengths.key_to)) // page_size)
+    if (most := int(needed.max(initial=0))) > width:
+        i = int(needed.argmax())
         raise ValueError(
             f"seq_lens[{lengths.first + i}] = {lengths.seq_lens[i]} needs {most} pages of "
             f"{page_size}, but block_table has {width} columns; widen the table"
@@ -74,7 +73,7 @@ def _check_table(batch: Batch, page_size: int, pages: int) -> None:
     if batch.block_table.device.type != "cpu":
         return
     table = batch.block_table[lengths.first :][: lengths.count, :most]
-    used = torch.arange(most, device="cpu") < table.new_tensor(needed)[:, None]
+    used = torch.arange(most, device="cpu") < torch.from_numpy(needed)[:, None]
     if len(stray := (used & ((table < 0) | (table >= pages))).nonzero()):
         row, column = stray[0].tolist()
         raise ValueError(
@@ -92,7 +91,7 @@ def capacity(cache: Cache, batch: Batch) -> int:
 def key_count(cache: Cache, batch: Batch) -> int:
     """How many rows a gather returns: all that there could be, if the host cannot know."""
     if isinstance(batch._lengths, HostLengths):
-        return batch._lengths.key_starts(batch.shard)[-1]
+        return batch._lengths.key_starts(batch.shard).item(-1)
     return batch._lengths.count * capacity(cache, batch)
 
 

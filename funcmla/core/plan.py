@@ -71,15 +71,16 @@ def plan_chunks(
     chunks: list[list[Span]] = [[]]
     free = max_keys
     for request, length in enumerate(checks.lengths("seq_lens", seq_lens)):
-        start = 0
-        while (padded := _round_up(length - start, cycle)) > free:
+        if not length:
+            continue
+        start, end = 0, length + -length % cycle
+        while (padded := end - start) > free:
             if taken := free // unit * unit:
                 chunks[-1].append(Span(request, start, start + taken))
             chunks.append([])
             start, free = start + taken, max_keys
-        if padded:
-            chunks[-1].append(Span(request, start, length))
-            free -= padded
+        chunks[-1].append(Span(request, start, length))
+        free -= padded
     return tuple.__new__(Plan, (tuple(chunk) for chunk in chunks if chunk))
 
 

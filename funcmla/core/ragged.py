@@ -21,7 +21,8 @@ def attend_batch(scoring: Scoring, q: Query, keys: Keys, found: Gathered, batch:
     if isinstance(lengths, DeviceLengths):
         return _attend_padded(scoring, q, keys, found, batch, lengths)
     q_pos, states = batch.positions, []
-    spans = zip(_slices(lengths.starts), _slices(lengths.key_starts(batch.shard)), strict=True)
+    starts, key_starts = lengths.starts.tolist(), lengths.key_starts(batch.shard).tolist()
+    spans = zip(_slices(starts), _slices(key_starts), strict=True)
     for request, (tokens, held) in enumerate(spans, lengths.first):
         if tokens.start < tokens.stop:
             places = Places(request, batch.first_head, q_pos[tokens], found.positions[held])

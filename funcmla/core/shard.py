@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from funcmla.core import checks
 from funcmla.core.pytree import node
 
-Count = TypeVar("Count", int, Tensor)
+Count = TypeVar("Count", int, Tensor, NDArray[np.int64])
 
 
 @node()
@@ -16,7 +18,7 @@ Count = TypeVar("Count", int, Tensor)
 class Shard:
     """Positions are dealt to `world` ranks in runs of `interleave`; this is `rank`'s hand.
 
-    A rank packs its positions in order. The methods take integers or integer tensors.
+    A rank packs its positions in order. The methods take integers, or tensors or arrays of them.
 
     >>> Shard(rank=1, world=2, interleave=2).local_len(7)  # positions 2, 3 and 6
     3
@@ -42,6 +44,8 @@ class Shard:
         rest = n % cycle - self.rank * self.interleave
         if isinstance(rest, Tensor):
             return n // cycle * self.interleave + rest.clamp(0, self.interleave)
+        if isinstance(rest, np.ndarray):
+            return n // cycle * self.interleave + np.minimum(np.maximum(rest, 0), self.interleave)
         return n // cycle * self.interleave + min(max(rest, 0), self.interleave)
 
     def position(self, local: Count) -> Count:

@@ -128,17 +128,18 @@ def shard_cache(
     shards = [Shard(rank, world, interleave) for rank in range(checks.integer("world", world, 1))]
     if not isinstance(lengths := batch._lengths, HostLengths) or batch.shard.world > 1:
         raise ValueError(f"batch must be an unsharded host_batch, got {batch}")
-    needed = [-(-shards[0].local_len(n) // cache.page_size) for n in lengths.seq_lens]
+    query_lens, seq_lens = lengths.query_lens.tolist(), lengths.seq_lens.tolist()
+    needed = [-(-shards[0].local_len(n) // cache.page_size) for n in seq_lens]
     firsts = list(accumulate(needed, initial=0))
     table = [list(range(first, stop)) for first, stop in pairwise(firsts)]
-    sequences = read_rows(cache, batch, None).rows.split(list(lengths.seq_lens))
+    sequences = read_rows(cache, batch, None).rows.split(seq_lens)
     pieces = []
     for shard in shards:
         pages = stored(cache).new_zeros((firsts[-1], *cache.pages.shape[1:]))
         for first, rows in zip(firsts, sequences, strict=False):
             held = shard.position(torch.arange(shard.local_len(len(rows)), device=rows.device))
             pages[first:].flatten(0, 1)[: len(held)] = rows[held]
-        own = host_batch(lengths.query_lens, lengths.seq_lens, table, shard=shard)
+        own = host_batch(query_lens, seq_lens, table, shard=shard)
         own_cache = replace(cache, pages=pages.view(cache.pages.dtype))
         pieces.append((own_cache, bound_to(own_cache, own)))
     return pieces

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
 
+import numpy as np
 import torch
 
 from funcmla.core import checks
-from funcmla.core.batch import Batch, narrow
+from funcmla.core.batch import Batch, idle, narrow, send_together
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.lengths import HostLengths, memoised
@@ -27,7 +29,7 @@ class Chunked(Expression):
 
     def check(self, ops: Primitives, call: Call) -> None:
         # With no keys there is no chunk, but `f` may still have something to refuse.
-        for batch in [batch for batch, _ in self._chunks(call)] or [narrow(call.batch, [])]:
+        for batch in [batch for batch, _ in self._chunks(call)] or [idle(call.batch)]:
             self.f.check(ops, call._replace(batch=batch))
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
@@ -70,46 +72,60 @@ class Chunked(Expression):
 
         def cut() -> list[Chunk]:
             plan = self._plan(batch, lengths, page_size)
-            return [_narrow(batch, lengths, spans) for chunk in plan for spans in _passes(chunk)]
+            return _narrow(batch, lengths, plan) if plan else []
 
         return memoised(batch, ("chunks", self.max_keys, self.planner, page_size), cut)
 
-    def _plan(self, batch: Batch, lengths: HostLengths, page_size: int) -> Plan:
-        """Spans count from each request's first key in range, which is itself aligned."""
+    def _plan(self, batch: Batch, lengths: HostLengths, page_size: int) -> Sequence[Sequence[Span]]:
+        """Each call's spans in order. They count from the first key in range, which is aligned."""
         sizes = (self.max_keys, page_size, batch.shard.world, batch.shard.interleave)
         alignment(*sizes)
-        ranges = zip(lengths.query_lens, lengths.key_from, lengths.key_to, strict=True)
-        counts = [0] * lengths.first + [stop - start if new else 0 for new, start, stop in ranges]
+        in_range = np.where(lengths.query_lens, lengths.key_to - lengths.key_from, 0)
+        counts = [0] * lengths.first + in_range.tolist()
         if self.planner is plan_chunks:
             return plan_chunks(counts, *sizes)
         counts += [0] * (lengths.total - len(counts))
         plan = Plan(self.planner(tuple(counts), *sizes))
         check_plan(plan, counts, *sizes)
-        return plan
+        return [spans for chunk in plan for spans in _passes(chunk)]
 
     def __repr__(self) -> str:
         planner = None if self.planner is plan_chunks else self.planner
         return spell("chunked", self.f, max_keys=self.max_keys, planner=planner)
 
 
-def _passes(chunk: Sequence[Span]) -> Iterator[dict[int, Span]]:
+def _passes(chunk: Sequence[Span]) -> Iterator[list[Span]]:
     """A batch has one key range per request, so a chunk that holds several takes several calls."""
     waiting = sorted(span for span in chunk if span.start < span.stop)
     while waiting:
         taken: dict[int, Span] = {}
         waiting = [span for span in waiting if taken.setdefault(span.request, span) is not span]
-        yield taken
+        yield list(taken.values())
 
 
-def _narrow(batch: Batch, lengths: HostLengths, spans: dict[int, Span]) -> Chunk:
-    """Requests between those in `spans` keep their tokens, so that the queries are a view."""
-    first, stop = min(spans) - lengths.first, max(spans) - lengths.first + 1
-    entries = []
-    for i in range(first, stop):
-        _, start, end = spans.get(lengths.first + i, (0, 0, 0))
-        base = lengths.key_from[i]
-        entries.append((i, lengths.query_lens[i], base + start, base + end))
-    return narrow(batch, entries), slice(lengths.starts[first], lengths.starts[stop])
+def _narrow(batch: Batch, lengths: HostLengths, plan: Sequence[Sequence[Span]]) -> list[Chunk]:
+    """Requests between a call's spans keep their tokens, so that its queries are a view."""
+    windows = [
+        slice(spans[0].request - lengths.first, spans[-1].request - lengths.first + 1)
+        for spans in plan
+    ]
+    # All the windows' key ranges are worked out at once, laid end to end.
+    key_from = np.concatenate([lengths.key_from[window] for window in windows])
+    key_to = key_from.copy()
+    bounds = list(accumulate((window.stop - window.start for window in windows), initial=0))
+    numbers = np.fromiter(chain.from_iterable(chain.from_iterable(plan)), np.int64)
+    requests, starts, stops = numbers.reshape(-1, 3).T
+    shifts = [at - spans[0].request for at, spans in zip(bounds, plan, strict=False)]
+    places = requests + np.repeat(shifts, [len(spans) for spans in plan])
+    key_from[places] += starts
+    key_to[places] += stops
+    chunks = []
+    for window, (at, end) in zip(windows, pairwise(bounds), strict=True):
+        part = narrow(batch, window, lengths.query_lens[window], key_from[at:end], key_to[at:end])
+        tokens = slice(lengths.starts.item(window.start), lengths.starts.item(window.stop))
+        chunks.append((part, tokens))
+    send_together([part for part, _ in chunks])
+    return chunks
 
 
 def chunked(f: AttentionFunction, max_keys: int, *, planner: Planner = plan_chunks) -> Chunked:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.batch import UNSHARDED, Batch, narrow
+from funcmla.core.batch import UNSHARDED, Batch, select
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
@@ -125,12 +125,10 @@ def _exchange(batch: Batch) -> tuple[Batch, Batch]:
     def derive() -> tuple[Batch, Batch]:
         given = batch._lengths
         assert isinstance(given, HostLengths)
-        ranges = enumerate(zip(given.query_lens, given.key_from, given.key_to, strict=True))
-        wanted = narrow(batch, [(i, *entry) for i, entry in ranges if entry[0]])._lengths
+        wanted = select(batch, given.query_lens > 0)._lengths
         assert isinstance(wanted, HostLengths)
         sent = replace(wanted, padded=True)
-        packed = zip(wanted.key_from, sent.key_starts(batch.shard), strict=False)
-        origins = tuple(start - local * batch.shard.world for start, local in packed)
+        origins = wanted.key_from - sent.key_starts(batch.shard)[:-1] * batch.shard.world
         received = replace(batch, shard=UNSHARDED, _lengths=replace(wanted, origins=origins))
         return replace(batch, _lengths=sent), received
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from funcmla.core.batch import Batch, narrow
+from funcmla.core.batch import Batch, idle, select
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.lengths import HostLengths, memoised, upload
@@ -17,19 +18,23 @@ from funcmla.core.scoring import concatenate
 from funcmla.core.state import State, rows_of
 
 Rule = Callable[[int, int], bool]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
 
-@dataclass(frozen=True)
-class FewerFlops:
-    """The default rule: whether absorbing costs no more arithmetic than expanding."""
+class FewerFlops(NamedTuple):
+    """The default rule: whether absorbing costs no more arithmetic than expanding.
+
+    It takes all the requests at once, as floats, because products of lengths overflow 64 bits.
+    """
 
     latent: int
     nope: int
     value: int
 
-    def __call__(self, query_len: int, seq_len: int) -> bool:
+    def __call__(self, query_len: Floats, seq_len: Floats) -> Mask:
         # The rope term costs the same either way, so it is left out.
-        pairs = query_len * seq_len - query_len * (query_len - 1) // 2
+        pairs = query_len * seq_len - query_len * (query_len - 1) / 2
         projection = self.latent * (self.nope + self.value)
         absorbed = query_len * projection + pairs * 2 * self.latent
         return absorbed <= seq_len * projection + pairs * (self.nope + self.value)
@@ -58,9 +63,8 @@ class Route(Expression):
             return
         batches = {side.absorbed: side.batch for side in split.sides}
         # An idle side is checked too, so that a bad budget does not wait for the first prompt.
-        idle = memoised(call.batch, "idle", lambda: narrow(call.batch, []))
-        self.absorbed.check(ops, call._replace(batch=batches.get(True, idle)))
-        self.expanded.check(ops, call._replace(batch=batches.get(False, idle)))
+        for absorbed, f in ((True, self.absorbed), (False, self.expanded)):
+            f.check(ops, call._replace(batch=batches.get(absorbed) or idle(call.batch)))
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
         split = self._split(call)
@@ -87,28 +91,42 @@ class Route(Expression):
         return spell("route", self.absorbed, self.expanded, rule=self.rule)
 
 
-def _split(batch: Batch, lengths: HostLengths, rule: Rule) -> Split:
-    groups: dict[bool, list[tuple[int, int, int, int]]] = {}
-    for i, query_len in enumerate(lengths.query_lens):
-        if query_len:
-            entry = (i, query_len, lengths.key_from[i], lengths.key_to[i])
-            groups.setdefault(bool(rule(query_len, lengths.seq_lens[i])), []).append(entry)
-    sides, taken, starts = [], [], lengths.starts
-    for absorbed, entries in groups.items():
-        part = narrow(batch, entries)
-        tokens: slice | Tensor = slice(starts[entries[0][0]], starts[entries[-1][0] + 1])
-        if isinstance(tokens, slice) and tokens.stop - tokens.start > part._lengths.tokens:
-            tokens = upload(_tokens_of(entries, lengths), batch.block_table.device)
-        sides.append(Side(absorbed, part, tokens))
-        taken += entries
-    if all(isinstance(side.tokens, slice) for side in sides):
+def _absorbed(lengths: HostLengths, rule: Rule | FewerFlops) -> Mask:
+    """The rule's verdict on each request. Those without tokens are not put to it."""
+    active = lengths.query_lens > 0
+    query_lens, seq_lens = lengths.query_lens[active], lengths.seq_lens[active]
+    verdicts = np.zeros(lengths.count, bool)
+    if isinstance(rule, FewerFlops):
+        verdicts[active] = rule(query_lens.astype(np.float64), seq_lens.astype(np.float64))
+    else:
+        verdicts[active] = [*map(bool, map(rule, query_lens.tolist(), seq_lens.tolist()))]
+    return verdicts
+
+
+def _split(batch: Batch, lengths: HostLengths, rule: Rule | FewerFlops) -> Split:
+    absorbed = _absorbed(lengths, rule)
+    members = {True: absorbed, False: (lengths.query_lens > 0) & ~absorbed}
+    # From each side's first token to its last, which may take in some of the other side's.
+    reach = {}
+    for side, mask in members.items():
+        if len(requests := mask.nonzero()[0]):
+            reach[side] = slice(*lengths.starts[[requests[0], requests[-1] + 1]].tolist())
+    sides = [
+        Side(side, select(batch, members[side]), reach[side])
+        for side in sorted(reach, key=lambda side: reach[side].start)
+    ]
+    if sum(run.stop - run.start for run in reach.values()) == lengths.tokens:
         return Split(sides, None)
-    return Split(sides, upload(_tokens_of(taken, lengths).argsort(), batch.block_table.device))
-
-
-def _tokens_of(entries: list[tuple[int, int, int, int]], lengths: HostLengths) -> Tensor:
-    runs = [np.arange(lengths.starts[i], lengths.starts[i + 1]) for i, *_ in entries]
-    return torch.from_numpy(np.concatenate(runs))
+    taken, order = indices = np.empty((2, lengths.tokens), np.int64)
+    masks = [members[side.absorbed].repeat(lengths.query_lens) for side in sides]
+    np.concatenate([mask.nonzero()[0] for mask in masks], out=taken)
+    order[taken] = np.arange(lengths.tokens)
+    sent = upload(torch.from_numpy(indices), batch.block_table.device)
+    for i, tokens in enumerate(sent[0].split([side.batch._lengths.tokens for side in sides])):
+        run = reach[sides[i].absorbed]
+        if run.stop - run.start > len(tokens):
+            sides[i] = sides[i]._replace(tokens=tokens)
+    return Split(sides, sent[1])
 
 
 def route(
