@@ -23,6 +23,10 @@ class Jit(Expression):
     f: Expression
     backend: str
 
+    def evaluate(self, ops: Primitives, call: Call) -> State:
+        # One choice of interpreter serves both the check and the run.
+        return self.f.evaluate(self._interpreter(ops, call), call)
+
     def check(self, ops: Primitives, call: Call) -> None:
         self.f.check(self._interpreter(ops, call), call)
 

@@ -11,7 +11,7 @@ from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call
 from funcmla.core.modes import is_followed
-from funcmla.core.paging import Gathered, capacity, key_count, key_start
+from funcmla.core.paging import Gathered, key_count, key_start
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Keys, Query, Scoring
 from funcmla.core.state import State, empty_state, rows_of
@@ -88,12 +88,15 @@ class KernelPrimitives(Primitives):
         return content, values
 
     def project(self, x: Tensor, matrices: Tensor, dtype: torch.dtype) -> Tensor:
-        out = x.new_empty((*x.shape[:2], matrices.shape[2]), dtype=dtype)
-        if not x.shape[2]:
+        tokens, heads, width = x.shape
+        out = x.new_empty((tokens, heads, matrices.shape[2]), dtype=dtype)
+        if not width:
             return out.zero_()
         if is_followed(x) and self._declines("a function's result needs a gradient"):
             return super().project(x, matrices, dtype)
-        torch.bmm(x.to(dtype).transpose(0, 1), matrices.to(dtype), out=out.transpose(0, 1))
+        if x.dtype != dtype or matrices.dtype != dtype:
+            x, matrices = x.to(dtype), matrices.to(dtype)
+        torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
         return out
 
     def attend(
@@ -123,15 +126,15 @@ class KernelPrimitives(Primitives):
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
         if self._declines(self._obstacle(scoring, None, call.dtype)):
             return super().attend_latent(scoring, call, dtype)
-        q, cache, batch = call[:3]
-        tokens, heads, _ = shape = call.out_shape
-        if not (tokens and capacity(cache, batch) and batch._lengths.count):
-            return empty_state(shape, dtype, call.device)
+        q, cache, batch, _, _ = call
+        (tokens, heads, _), table = q.content.shape, records.table(cache, batch)
+        if not (tokens and table.capacity and batch._lengths.count):
+            return empty_state(call.out_shape, dtype, call.device)
         work = Decode(
             *q,
             records.paged(cache, self.target),
             records.requests(batch, heads, scoring.causal),
-            records.table(cache, batch),
+            table,
             scoring.scale,
             records.typical_query_len(batch) * heads,
             dtype,

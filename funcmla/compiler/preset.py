@@ -19,13 +19,13 @@ from funcmla.transforms.route import route
 class WholeCache(Jit):
     """Refuses a shard, whose partial state would look like an answer."""
 
-    def check(self, ops: Primitives, call: Call) -> None:
+    def _interpreter(self, ops: Primitives, call: Call) -> Primitives:
         if call.batch.shard.world > 1:
             raise ValueError(
                 f"batch has {call.batch.shard}, so this rank holds only part of the keys; "
                 "give mla the ranks' group, or use attention for a partial state"
             )
-        super().check(ops, call)
+        return super()._interpreter(ops, call)
 
 
 def mla(

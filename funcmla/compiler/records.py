@@ -5,7 +5,7 @@ from torch import Tensor
 
 from funcmla.core.batch import Batch, ranges
 from funcmla.core.cache import Cache
-from funcmla.core.lengths import HostLengths
+from funcmla.core.lengths import DeviceLengths, HostLengths, memo_of
 from funcmla.core.paging import capacity
 from funcmla.kernels.arguments import Paged, Requests, Scale, Table
 from funcmla.kernels.targets import Target
@@ -28,6 +28,18 @@ def paged(cache: Cache, target: Target) -> Paged:
 
 
 def requests(batch: Batch, heads: int = 1, causal: bool = True) -> Requests:
+    memo, key = memo_of(batch), ("requests", heads, causal)
+    if (record := memo.get(key)) is None:
+        record, lengths = _requests(batch, heads, causal), batch._lengths
+        # Strided lengths on the device were copied, and a copy would miss their later values.
+        if not isinstance(lengths, DeviceLengths) or (
+            record.query_start is lengths.query_start and record.seq_lens is lengths.seq_lens
+        ):
+            memo[key] = record
+    return record
+
+
+def _requests(batch: Batch, heads: int, causal: bool) -> Requests:
     found, lengths, shard = ranges(batch), batch._lengths, batch.shard
     return Requests(
         query_start=found.query_start,
@@ -55,11 +67,16 @@ def varlen_requests(query_start: Tensor, tokens: int, heads: int, causal: bool) 
 
 
 def table(cache: Cache, batch: Batch) -> Table:
-    entries = batch.block_table
-    if entries.stride(1) != 1:
-        entries = entries.contiguous()
-    pages = cache.pages.shape[0]
-    return Table(entries, entries.stride(0), batch._lengths.first, pages, capacity(cache, batch))
+    pages, page_size, _ = cache.pages.shape
+    memo, key = memo_of(batch), ("table", pages, page_size)
+    if (record := memo.get(key)) is None:
+        given = batch.block_table
+        entries = given if given.stride(1) == 1 else given.contiguous()
+        first_row, reach = batch._lengths.first, capacity(cache, batch)
+        record = Table(entries, entries.stride(0), first_row, pages, reach)
+        if entries is given:
+            memo[key] = record
+    return record
 
 
 def typical_query_len(batch: Batch) -> int:

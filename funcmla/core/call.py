@@ -46,6 +46,10 @@ class Call(NamedTuple):
         weights = () if self.weights is None else (self.weights.uk, self.weights.uv)
         return self.q.content, self.q.rope, self.cache.pages, self.cache.scale, *weights
 
+    def on(self, batch: Batch) -> "Call":
+        """The same queries with another batch, in a third of the time that `_replace` takes."""
+        return Call(self.q, self.cache, batch, self.weights)
+
     def narrowed(self, batch: Batch, tokens: slice | Tensor) -> "Call":
         return Call(self.q.rows(tokens), self.cache, batch, self.weights)
 
@@ -55,7 +59,8 @@ def checked_call(q: Queries, cache: Cache, batch: Batch, weights: Weights | None
     if weights is None:
         content = ("latent", cache.latent_dim)
     else:
-        content = ("nope", checks.instance("weights", weights, Weights).uk.shape[1])
+        their_heads, nope, latent = checks.instance("weights", weights, Weights).uk.shape
+        content = ("nope", nope)
     query = Query(*checks.split_at_rope("q", q, ("tokens", "heads"), content, cache.rope_dim))
     check_operand("q", query.content, cache)
     tokens, heads, _ = query.content.shape
@@ -64,9 +69,9 @@ def checked_call(q: Queries, cache: Cache, batch: Batch, weights: Weights | None
         raise ValueError("q has no heads; it must be [tokens, heads >= 1, width]")
     if weights is not None:
         checks.alike("weights", weights.uk, "q", query.content)
-        if weights.uk.shape[::2] != (heads, cache.latent_dim):
+        if their_heads != heads or latent != cache.latent_dim:
             raise ValueError(
-                f"weights has {weights.uk.shape[0]} heads and latent width {weights.uk.shape[2]}; "
+                f"weights has {their_heads} heads and latent width {latent}; "
                 f"q and cache need {heads} heads and latent width {cache.latent_dim}"
             )
     return Call(query, cache, batch, weights)

@@ -69,7 +69,7 @@ def lengths(name: str, values: Any) -> tuple[int, ...]:
 def tensor(
     name: str, value: object, axes: Sequence[str], dtypes: Sequence[torch.dtype] = COMPUTE_DTYPES
 ) -> Tensor:
-    found = instance(name, value, Tensor)
+    found = value if type(value) is Tensor else instance(name, value, Tensor)
     if found.ndim != len(axes):
         raise ValueError(f"{name} must be [{', '.join(axes)}], got shape {list(found.shape)}")
     if found.dtype not in dtypes:
@@ -100,7 +100,7 @@ def split_at_rope(
 ) -> tuple[Tensor, Tensor]:
     """A tensor, or a pair split before the rope columns, as that pair. Nothing is copied."""
     content_name, content_dim = content
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         if len(value) != 2:
             raise ValueError(f"{name} must be a tensor or a pair, got {len(value)} items")
         first = tensor(f"{name}[0]", value[0], (*axes, content_name))
@@ -119,4 +119,5 @@ def split_at_rope(
             f"{name} is {whole.shape[-1]} wide, but must be {content_name} + rope = "
             f"{content_dim} + {rope_dim} = {content_dim + rope_dim} wide"
         )
-    return whole[..., :content_dim], whole[..., content_dim:]
+    first, rope = whole.split_with_sizes((content_dim, rope_dim), -1)
+    return first, rope

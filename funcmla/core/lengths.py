@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from funcmla.core.shard import Shard
 
 T = TypeVar("T")
 Integers = NDArray[np.int64]
+_MISSING = object()
 
 
 class Ranges(NamedTuple):
@@ -37,15 +38,20 @@ def outliving_the_call() -> Iterator[None]:
         yield
 
 
+def memo_of(owner: object) -> dict[Hashable, Any]:
+    """What has been worked out for an immutable value. It is freed with that value."""
+    memo: dict[Hashable, Any] = owner.__dict__.setdefault("_memo", {})
+    return memo
+
+
 def memoised(owner: object, key: Hashable, make: Callable[[], T]) -> T:
     """`make()`, computed once for this owner."""
-    memo: dict[Hashable, T] = owner.__dict__.setdefault("_memo", {})
-    try:
-        return memo[key]
-    except KeyError:
-        pass
-    with outliving_the_call():
-        return memo.setdefault(key, make())
+    memo = memo_of(owner)
+    found: T = memo.get(key, _MISSING)
+    if found is _MISSING:
+        with outliving_the_call():
+            found = memo.setdefault(key, make())
+    return found
 
 
 def upload(values: Tensor, device: torch.device) -> Tensor:

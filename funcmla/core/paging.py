@@ -49,9 +49,9 @@ def bound_to(cache: Cache, batch: Batch) -> Batch:
     checks.instance("batch", batch, Batch)
     table, pages = batch.block_table, cache.pages
     if isinstance(batch._lengths, HostLengths):
-        size = pages.shape[1], pages.shape[0]
-        memoised(batch, ("fits", size), lambda: _check_table(batch, *size))
-        if table.device.type == "cpu" != pages.device.type:
+        count, page_size, _ = pages.shape
+        memoised(batch, ("fits", count, page_size), lambda: _check_table(batch, page_size, count))
+        if table.is_cpu and not pages.is_cpu:
             return memoised(
                 batch, pages.device, lambda: replace(batch, block_table=upload(table, pages.device))
             )
@@ -84,8 +84,8 @@ def _check_table(batch: Batch, page_size: int, pages: int) -> None:
 
 def capacity(cache: Cache, batch: Batch) -> int:
     """The most local keys that one request's table row can reach."""
-    reach = batch.block_table.shape[1] * cache.page_size if len(cache.pages) else 0
-    return min(reach, checks.MAX_LENGTH)
+    pages, page_size, _ = cache.pages.shape
+    return min(batch.block_table.shape[1] * page_size, checks.MAX_LENGTH) if pages else 0
 
 
 def key_count(cache: Cache, batch: Batch) -> int:

@@ -13,7 +13,8 @@ class View(NamedTuple):
 
 
 def view(tensor: Tensor) -> View:
-    return View(tensor, tensor.stride())
+    # Half the time of `View(...)`, which goes through a Python function.
+    return tuple.__new__(View, (tensor, tensor.stride()))
 
 
 class Requests(NamedTuple):

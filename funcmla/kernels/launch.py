@@ -1,9 +1,11 @@
 """Compiling and launching kernels, with one variant per layout rather than per length."""
 
+import inspect
 import threading
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
@@ -28,15 +30,15 @@ class Launch(NamedTuple):
     @property
     def variant(self) -> tuple[Any, ...]:
         """Launches that agree in this share one compiled kernel."""
-        kinds = [
-            value if name.isupper() else _kind(value) for name, value in self.arguments.items()
-        ]
-        return self.kernel.fn, *self.options.values(), *kinds
+        fn, argument = self.kernel.fn, self.arguments.__getitem__
+        constants, others = _parameters(fn)
+        kinds = _kinds(map(argument, others), [])
+        return fn, *self.options.values(), *map(argument, constants), *kinds
 
     def without_tensors(self) -> "Launch":
         """Stand-in arguments, from which Triton compiles the kernel for every call of this kind."""
         arguments = {
-            name: value if name.isupper() else _stand_in(_kind(value), value)
+            name: value if name.isupper() else _stand_in(value)
             for name, value in self.arguments.items()
         }
         return self._replace(arguments=arguments, options=self.options | {"enable_fp_fusion": True})
@@ -45,11 +47,11 @@ class Launch(NamedTuple):
 Launcher = Callable[[Launch], None]
 
 
-class Pointer(NamedTuple):
-    """What the compiler may know of a tensor."""
-
-    dtype: torch.dtype
-    aligned: bool
+@cache
+def _parameters(function: Callable[..., Any]) -> tuple[list[str], list[str]]:
+    """The names of a kernel's compile-time constants, and of its other parameters."""
+    names = inspect.signature(function).parameters
+    return [*filter(str.isupper, names)], [*filterfalse(str.isupper, names)]
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,13 @@ def _stride_class(stride: int) -> int:
     return (2**32 if stride >= 2**31 else 0) + (3 if stride % 16 else 16)
 
 
-def _kind(value: Any) -> Any:
-    """All that a compiled kernel may assume of an argument.
+@lru_cache(1024)
+def _stride_classes(strides: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(_stride_class, strides))
+
+
+def _stand_in(value: Any) -> Any:
+    """A value that shows all that a compiled kernel may assume of an argument, and no more.
 
     Triton would also specialise on any integer being 1 or a multiple of 16, and so recompile as
     lengths and batch sizes change. Only a `View` keeps that, for its strides.
@@ -80,30 +87,37 @@ def _kind(value: Any) -> Any:
     if kind is float:
         return 1.0
     if kind is View:
-        pointer = Pointer(value.base.dtype, value.base.data_ptr() % 16 == 0)
-        return View(pointer, tuple(map(_stride_class, value.strides)))  # type: ignore[arg-type]
+        base: Any = _StandInTensor(value.base.dtype, value.base.data_ptr() % 16 == 0)
+        return View(base, _stride_classes(value.strides))
     if isinstance(value, Tensor | _StandInTensor):
-        return Pointer(value.dtype, False)
+        return _StandInTensor(value.dtype, False)
     if isinstance(value, tuple):
-        return tuple.__new__(kind, map(_kind, value))
+        return tuple.__new__(kind, map(_stand_in, value))
     if value is None:
         return None
-    return Descriptor(value.base.dtype, tuple(value.block_shape))
+    return replace(value, base=_StandInTensor(value.base.dtype, True))
 
 
-class Descriptor(NamedTuple):
-    dtype: torch.dtype
-    block_shape: tuple[int, ...]
-
-
-def _stand_in(kind: Any, value: Any) -> Any:
-    if isinstance(kind, Pointer):
-        return _StandInTensor(*kind)
-    if isinstance(kind, Descriptor):
-        return replace(value, base=_StandInTensor(kind.dtype, True))
-    if isinstance(kind, tuple):
-        return tuple.__new__(type(kind), map(_stand_in, kind, value))
-    return kind
+def _kinds(values: Iterable[Any], kinds: list[Any]) -> list[Any]:
+    """Adds what tells these values' stand-ins apart. The commonest types are tried first."""
+    for value in values:
+        kind = type(value)
+        if kind is int:
+            kinds.append(value < 2**31)
+        elif kind is Tensor:
+            kinds.append(value.dtype)
+        elif kind is View:
+            base, strides = value
+            kinds.append((base.dtype, base.data_ptr() % 16 == 0, _stride_classes(strides)))
+        elif isinstance(value, tuple):
+            _kinds(value, kinds).append((kind, len(value)))
+        elif kind is float or value is None:
+            kinds.append(kind)
+        elif hasattr(value, "block_shape"):
+            kinds.append((value.base.dtype, value.layout.swizzle_byte_width, *value.block_shape))
+        else:
+            kinds.append(value.dtype)
+    return kinds
 
 
 class CompileError(RuntimeError):
@@ -112,6 +126,8 @@ class CompileError(RuntimeError):
 
 _compiled: dict[Any, Any] = {}
 _compiling = threading.Lock()
+# The releases in which `CompiledKernel.run` is known to take what `_start` gives it.
+_KNOWN_LAUNCHER = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
 
 def run(launch: Launch, device: torch.device) -> None:
@@ -121,12 +137,31 @@ def run(launch: Launch, device: torch.device) -> None:
         return
     if triton.knobs.runtime.interpret:
         interpreter.run(kernel, grid, arguments)
-        return
-    key = device.index, launch.variant
-    elsewhere = device.index != torch.cuda.current_device()
-    with torch.cuda.device(device) if elsewhere else nullcontext():
-        compiled = _compiled.get(key) or _compiled.setdefault(key, _compile(launch))
-        compiled[(*grid, 1)](*[arguments[name] for name in kernel.arg_names])
+    elif (index := device.index) == torch.cuda.current_device():
+        _start(launch, index)
+    else:
+        with torch.cuda.device(device):
+            _start(launch, index)
+
+
+def _start(launch: Launch, device: int) -> None:
+    kernel, (x, y), arguments, _ = launch
+    key = device, launch.variant
+    compiled = _compiled.get(key) or _compiled.setdefault(key, _compile(launch))
+    values = map(arguments.__getitem__, kernel.arg_names)
+    if _KNOWN_LAUNCHER and not _hooked():
+        # As the public launch does, less the record that it builds for the hooks, and their calls.
+        stream = triton.runtime.driver.active.get_current_stream(device)
+        function, metadata = compiled.function, compiled.packed_metadata
+        compiled.run(x, y, 1, stream, function, metadata, None, None, None, *values)
+    else:
+        compiled[x, y, 1](*values)
+
+
+def _hooked() -> bool:
+    """Whether a profiler listens to launches, in Triton's chains of hooks or in their place."""
+    before, after = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
 def _compile(launch: Launch) -> Any:

@@ -18,18 +18,20 @@ class Absorb(Expression):
     f: Expression
 
     def check(self, ops: Primitives, call: Call) -> None:
-        self.f.check(ops, call._replace(weights=None))
+        q, cache, batch, weights, _ = call
+        self.f.check(ops, call if weights is None else Call(q, cache, batch, None))
 
     def prefetch(self, ops: Primitives, call: Call) -> Callable[[], Tensor] | None:
         return self.f.prefetch(ops, call)
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
-        q, weights = call.q, call.weights
+        q, cache, batch, weights, prefetched = call
         if weights is None:
             return self.f.run(ops, call, carry, dtype)
         absorbed = Query(ops.project(q.content, weights.uk, call.dtype), q.rope)
         unrounded = dtype if carry is None else carry.out.dtype
-        latent, lse = self.f.run(ops, call._replace(q=absorbed, weights=None), None, unrounded)
+        inner = Call(absorbed, cache, batch, None, prefetched)
+        latent, lse = self.f.run(ops, inner, None, unrounded)
         return ops.finish(State(ops.project(latent, weights.uv.mT, unrounded), lse), carry, dtype)
 
     def __repr__(self) -> str:

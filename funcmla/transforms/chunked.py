@@ -30,12 +30,12 @@ class Chunked(Expression):
     def check(self, ops: Primitives, call: Call) -> None:
         # With no keys there is no chunk, but `f` may still have something to refuse.
         for batch in [batch for batch, _ in self._chunks(call)] or [idle(call.batch)]:
-            self.f.check(ops, call._replace(batch=batch))
+            self.f.check(ops, call.on(batch))
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
         chunks = self._chunks(call)
         if len(chunks) == 1 and chunks[0][1] == slice(0, call.out_shape[0]):
-            return self.f.run(ops, call._replace(batch=chunks[0][0]), carry, dtype)
+            return self.f.run(ops, call.on(chunks[0][0]), carry, dtype)
         state = carry or empty_state(call.out_shape, wide(dtype), call.device)
         calls = (call.narrowed(*chunk) for chunk in chunks)
         started = (c._replace(prefetched=self.f.prefetch(ops, c)) for c in calls)

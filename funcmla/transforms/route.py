@@ -64,12 +64,17 @@ class Route(Expression):
         batches = {side.absorbed: side.batch for side in split.sides}
         # An idle side is checked too, so that a bad budget does not wait for the first prompt.
         for absorbed, f in ((True, self.absorbed), (False, self.expanded)):
-            f.check(ops, call._replace(batch=batches.get(absorbed) or idle(call.batch)))
+            f.check(ops, call.on(batches.get(absorbed) or idle(call.batch)))
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
         split = self._split(call)
         if split is None or not split.sides:
             return self.absorbed.run(ops, call, carry, dtype)
+        if len(split.sides) == 1:
+            absorbed, batch, _ = split.sides[0]
+            return (self.absorbed if absorbed else self.expanded).run(
+                ops, call.on(batch), carry, dtype
+            )
         states = []
         for absorbed, batch, tokens in split.sides:
             f = self.absorbed if absorbed else self.expanded
@@ -83,7 +88,7 @@ class Route(Expression):
         if weights is None or not isinstance(lengths := batch._lengths, HostLengths):
             return None
         rule = self.rule or FewerFlops(
-            call.cache.latent_dim, weights.uk.shape[1], call.out_shape[2]
+            call.cache.latent_dim, weights.uk.shape[1], weights.uv.shape[1]
         )
         return memoised(batch, ("route", rule), lambda: _split(batch, lengths, rule))
 

@@ -6,8 +6,10 @@ and every request is addressed as ending there; two more axes move the address b
 overflowing 64 bits.
 """
 
+from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -17,24 +19,62 @@ from funcmla.kernels.hopper.names import tma_load
 
 _END = 2**30
 END = gl.constexpr(_END)
-_LAYOUT = gl.NVMMASharedLayout(128, 16, rank=5)
+
+
+class _Address:
+    """All that Triton reads of a descriptor's base. `owner` keeps the memory until the launch."""
+
+    __slots__ = ("address", "dtype", "owner")
+
+    def __init__(self, address: int, dtype: torch.dtype, owner: Tensor | None) -> None:
+        self.address, self.dtype, self.owner = address, dtype, owner
+
+    def data_ptr(self) -> int:
+        return self.address
 
 
 def describable(tensor: Tensor) -> bool:
-    """Whether TMA can read a 16-bit `[a, b, columns]` tensor. No columns need no descriptor."""
+    """Whether TMA can read an `[a, b, columns]` tensor. No columns need no descriptor."""
     a, b, column = tensor.stride()
-    strides_fit = all(0 < stride < 2**33 and stride % 8 == 0 for stride in (a, b))
-    return not tensor.shape[2] or (column == 1 and strides_fit and tensor.data_ptr() % 16 == 0)
+    aligned = ((a | b) * tensor.itemsize | tensor.data_ptr()) % 16 == 0
+    return (aligned and column == 1 and 0 < a < 2**33 and 0 < b < 2**33) or not tensor.shape[2]
 
 
-def describe(tensor: Tensor, row_axis: int, rows: int, columns: int) -> Any:
-    """Tiles of `rows` along `row_axis` (0 or 1) by `columns`, at one index of the other axis."""
-    if not tensor.shape[2]:
+def describe(
+    tensor: Tensor, row_axis: int, rows: int, columns: int, first: int = 0, width: int | None = None
+) -> Any:
+    """Tiles of `rows` along `row_axis` (0 or 1) by `columns`, at one index of the other axis.
+
+    It covers `width` columns from `first` on, by default all the rest; of none, it is None.
+    """
+    shape, strides, dtype, other = tensor.shape, tensor.stride(), tensor.dtype, 1 - row_axis
+    if not (width := shape[2] - first if width is None else width):
         return None
-    step, other = tensor.stride(row_axis), 1 - row_axis
-    shape = [_END + 1, _END + 1, tensor.shape[other], _END, tensor.shape[2]]
-    strides = [2**34 - step, step, tensor.stride(other), step, 1]
-    return TensorDescriptor(tensor, shape, strides, [1, 1, 1, rows, columns], _LAYOUT)
+    address = tensor.data_ptr() + first * dtype.itemsize
+    layout = shape[other], width, strides[other], strides[row_axis], rows, columns
+    # Triton's constructor checks its fields slowly, and has passed these already.
+    descriptor = object.__new__(TensorDescriptor)
+    descriptor.__dict__.update(_checked_fields(dtype, address % 16, *layout))
+    descriptor.base = _Address(address, dtype, tensor)
+    return descriptor
+
+
+@lru_cache(256)
+def _checked_fields(
+    dtype: torch.dtype,
+    misalignment: int,
+    count: int,
+    width: int,
+    stride: int,
+    step: int,
+    *tile: int,
+) -> dict[str, Any]:
+    """A descriptor's fields, for every tensor of one layout wherever it is."""
+    shape = [_END + 1, _END + 1, count, _END, width]
+    strides = [2**34 - step, step, stride, step, 1]
+    layout = gl.NVMMASharedLayout(128, 8 * dtype.itemsize, rank=5)
+    base = _Address(misalignment, dtype, None)
+    return vars(TensorDescriptor(base, shape, strides, [1, 1, 1, *tile], layout))
 
 
 @gluon.jit
