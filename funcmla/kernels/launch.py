@@ -14,6 +14,7 @@ from torch import Tensor
 
 from funcmla.kernels import interpreter
 from funcmla.kernels.arguments import View
+from funcmla.kernels.loaded import Loaded
 
 
 class Launch(NamedTuple):
@@ -124,54 +125,34 @@ class CompileError(RuntimeError):
     """Triton could not build or load a kernel. Nothing was launched."""
 
 
-_compiled: dict[Any, Any] = {}
+_loaded: dict[Any, Loaded] = {}
 _compiling = threading.Lock()
-# The releases in which `CompiledKernel.run` is known to take what `_start` gives it.
-_KNOWN_LAUNCHER = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
 
 def run(launch: Launch, device: torch.device) -> None:
     """Launches on `device`'s current stream, whichever device is current."""
-    kernel, grid, arguments, _ = launch
-    if not (grid[0] and grid[1]):
-        return
-    if triton.knobs.runtime.interpret:
-        interpreter.run(kernel, grid, arguments)
-    elif (index := device.index) == torch.cuda.current_device():
-        _start(launch, index)
-    else:
-        with torch.cuda.device(device):
-            _start(launch, index)
-
-
-def _start(launch: Launch, device: int) -> None:
     kernel, (x, y), arguments, _ = launch
-    key = device, launch.variant
-    compiled = _compiled.get(key) or _compiled.setdefault(key, _compile(launch))
-    values = map(arguments.__getitem__, kernel.arg_names)
-    if _KNOWN_LAUNCHER and not _hooked():
-        # As the public launch does, less the record that it builds for the hooks, and their calls.
-        stream = triton.runtime.driver.active.get_current_stream(device)
-        function, metadata = compiled.function, compiled.packed_metadata
-        compiled.run(x, y, 1, stream, function, metadata, None, None, None, *values)
-    else:
-        compiled[x, y, 1](*values)
+    if not (x and y):
+        return
+    if not isinstance(kernel, triton.JITFunction):
+        interpreter.run(kernel, (x, y), arguments)
+        return
+    if (index := device.index) != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            run(launch, torch.device(device.type, torch.cuda.current_device()))
+        return
+    key = index, launch.variant
+    loaded = _loaded.get(key) or _loaded.setdefault(key, _load(launch))
+    loaded.start(x, y, index, [*map(arguments.__getitem__, kernel.arg_names)])
 
 
-def _hooked() -> bool:
-    """Whether a profiler listens to launches, in Triton's chains of hooks or in their place."""
-    before, after = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
-    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
-
-
-def _compile(launch: Launch) -> Any:
+def _load(launch: Launch) -> Loaded:
     with _compiling:
         try:
-            _, _, arguments, options = launch.without_tensors()
-            compiled = launch.kernel.warmup(grid=(1,), **arguments, **options)
-            compiled[1, 1, 1]  # loads it, and raises if it does not fit
+            kernel, _, arguments, options = launch.without_tensors()
+            compiled = kernel.warmup(grid=(1,), **arguments, **options)
+            return Loaded(compiled, [arguments[name] for name in kernel.arg_names])
         except Exception as error:
             raise CompileError(
                 f"Triton {triton.__version__} could not build {launch.name}"
             ) from error
-    return compiled
