@@ -8,7 +8,7 @@ from torch import Tensor
 
 from funcmla.compiler.backends import check_backend, choose
 from funcmla.core import checks, opaque
-from funcmla.core.batch import Batch, for_all_requests
+from funcmla.core.batch import Batch, for_all_requests, traced_on_host
 from funcmla.core.cache import Cache, check_operand
 from funcmla.core.call import check_tokens
 from funcmla.core.modes import is_followed, outside_the_graph, without_autocast
@@ -64,6 +64,8 @@ def gather(
 
     Rows are dequantised, to `dtype` if it is given, else to the cache's own or float32 for float8.
     """
+    if traced_on_host(checks.instance("batch", batch, Batch)):
+        return outside_the_graph(gather, cache, batch, dtype=dtype, backend=backend)
     batch = bound_to(cache, batch)
     check_gather(cache, batch)
     dtype = dtype or (torch.float32 if cache.quantized else cache.pages.dtype)

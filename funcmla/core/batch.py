@@ -21,6 +21,7 @@ from funcmla.core.lengths import (
     outliving_the_call,
     send_ranges,
 )
+from funcmla.core.modes import outside_the_graph
 from funcmla.core.pytree import describe, node
 from funcmla.core.shard import Shard
 
@@ -55,6 +56,8 @@ class Batch:
     @property
     def query_start(self) -> Int32[Tensor, " requests+1"]:
         """Request i's queries are tokens `query_start[i]` to `query_start[i + 1]`."""
+        if traced_on_host(self):
+            return outside_the_graph(lambda: self.query_start)
         return for_all_requests(self, ranges(self).query_start)
 
     @property
@@ -68,6 +71,9 @@ class Batch:
         return self._locate()[1]
 
     def _locate(self) -> tuple[Tensor, Tensor]:
+        if traced_on_host(self):
+            return outside_the_graph(self._locate)
+
         def locate() -> tuple[Tensor, Tensor]:
             found, lengths = ranges(self), self._lengths
             token = torch.arange(lengths.tokens, device=self.block_table.device)
@@ -110,6 +116,8 @@ def host_batch(
     uploads, so `block_table` must not change while it is in use. A table on the CPU is checked
     against the cache, and copied to the cache's device once.
     """
+    if torch.compiler.is_compiling():
+        return outside_the_graph(host_batch, query_lens, seq_lens, block_table, shard=shard)
     new, whole = _as_array("query_lens", query_lens), _as_array("seq_lens", seq_lens)
     if len(new) != len(whole):
         raise ValueError(
@@ -187,6 +195,11 @@ def _checked_table(value: object, requests: int, dtypes: Sequence[torch.dtype]) 
     if len(table) != requests:
         raise ValueError(f"block_table has {len(table)} rows; give one per request, {requests}")
     return table
+
+
+def traced_on_host(batch: Batch) -> bool:
+    """Whether `torch.compile` is about to trace host lengths, whose arrays it takes for tensors."""
+    return torch.compiler.is_compiling() and isinstance(batch._lengths, HostLengths)
 
 
 def ranges(batch: Batch) -> Ranges:

@@ -1,7 +1,7 @@
 """A batch's lengths and key ranges, known on the host or living on a device. Internal."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -31,9 +31,14 @@ class Ranges(NamedTuple):
     key_start: Tensor | None  # where each request's local keys begin once packed, if known
 
 
-@contextmanager
-def outliving_the_call() -> Iterator[None]:
+def outliving_the_call() -> AbstractContextManager[None]:
     """Tensors made here are tied to neither inference mode nor a `torch.func` transform."""
+    tied = torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active()
+    return _untied() if tied else nullcontext()
+
+
+@contextmanager
+def _untied() -> Iterator[None]:
     with torch.inference_mode(False), torch._C._DisableFuncTorch():
         yield
 

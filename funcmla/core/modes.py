@@ -38,5 +38,5 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
 
 @_disable_dynamo
 def outside_the_graph(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
-    """Under `torch.compile`, breaks the graph: our operators would drop a gradient."""
+    """Under `torch.compile`, breaks the graph: for gradients, and for work on host lengths."""
     return function(*arguments, **options)

@@ -8,9 +8,10 @@ from jaxtyping import Float, Int32, Int64
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.batch import Batch, ranges
+from funcmla.core.batch import Batch, ranges, traced_on_host
 from funcmla.core.cache import Cache, decode, encode, stored
 from funcmla.core.lengths import HostLengths, memoised, upload
+from funcmla.core.modes import outside_the_graph
 from funcmla.core.pytree import describe
 
 
@@ -30,7 +31,8 @@ class Gathered(NamedTuple):
 
 def slots(batch: Batch, page_size: int) -> Int64[Tensor, " tokens"]:
     """Each token's page × page_size + row, or -1 for padding and other ranks' tokens."""
-    checks.instance("batch", batch, Batch)
+    if traced_on_host(checks.instance("batch", batch, Batch)):
+        return outside_the_graph(slots, batch, page_size)
     page_size = checks.integer("page_size", page_size, 1)
     _check_table(batch, page_size, pages=2**31 - 1)
     table, position = batch.block_table, batch.positions

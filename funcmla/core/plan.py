@@ -79,7 +79,8 @@ def plan_chunks(
                 chunks[-1].append(Span(request, start, start + taken))
             chunks.append([])
             start, free = start + taken, max_keys
-        chunks[-1].append(Span(request, start, length))
+        # `Span(...)` goes through a Python function, which would be a third of the time.
+        chunks[-1].append(tuple.__new__(Span, (request, start, length)))
         free -= padded
     return tuple.__new__(Plan, (tuple(chunk) for chunk in chunks if chunk))
 

@@ -74,7 +74,7 @@ def _checked_fields(
     strides = [2**34 - step, step, stride, step, 1]
     layout = gl.NVMMASharedLayout(128, 8 * dtype.itemsize, rank=5)
     base = _Address(misalignment, dtype, None)
-    return vars(TensorDescriptor(base, shape, strides, [1, 1, 1, *tile], layout))
+    return dict(vars(TensorDescriptor(base, shape, strides, [1, 1, 1, *tile], layout)))
 
 
 @gluon.jit
