@@ -112,16 +112,17 @@ def with_projections(plan: Callable[[], Call], work: Decode, q: Tensor, kv_b: Te
     return call
 
 
-def fa3_prefill(peers: Peers, q: Tensor, k: Tensor, v: Tensor) -> Call:
-    """Each is `[batch, tokens, heads, width]`."""
-    batch, length = q.shape[:2]
-    starts, packed = _steps(batch, length), [x.flatten(0, 1) for x in (q, k, v)]
+def fa3_prefill(
+    peers: Peers, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int
+) -> Call:
     return lambda: peers.fa3.flash_attn_varlen_func(
-        *packed, length, starts, length, starts, softmax_scale=SCALE, causal=True, fa_version=3
+        q, k, v, longest, starts, longest, starts, softmax_scale=SCALE, causal=True, fa_version=3
     )
 
 
 def cudnn_prefill(q: Tensor, k: Tensor, v: Tensor) -> Call:
+    """Each is `[batch, tokens, heads, width]`."""
+
     def call() -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             out = torch.nn.functional.scaled_dot_product_attention(

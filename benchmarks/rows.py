@@ -10,6 +10,7 @@ from torch import Tensor
 
 import funcmla as fm
 from benchmarks import peers as others
+from benchmarks.inputs import ints, normal, paged, sequence
 from benchmarks.loading import Peers
 from benchmarks.peers import SCALE, Call, Decode
 from funcmla.testing import oracle
@@ -24,25 +25,6 @@ class Problem(NamedTuple):
     bytes: float
 
 
-def _normal(*shape: int) -> Tensor:
-    return torch.randn(*shape, device="cuda", dtype=torch.bfloat16)
-
-
-def _ints(numbers: Sequence[int]) -> Tensor:
-    return torch.tensor(numbers, dtype=torch.int32, device="cuda")
-
-
-def _paged(lengths: Sequence[int], page_size: int) -> tuple[Tensor, Tensor]:
-    needed = [-(-n // page_size) for n in lengths]
-    order = torch.randperm(sum(needed), device="cuda").int().split(needed)
-    return _normal(sum(needed), page_size, 576), torch.nn.utils.rnn.pad_sequence(order, True)
-
-
-def _sequence(pages: Tensor, entries: Tensor, length: int) -> Tensor:
-    used = entries[: -(-length // pages.shape[1])]
-    return pages.view(torch.uint8)[used].view(pages.dtype).flatten(0, 1)[:length].double()
-
-
 def decode(
     peers: Peers,
     heads: int,
@@ -51,11 +33,11 @@ def decode(
     page_size: int = 64,
     float8: bool = False,
 ) -> Problem:
-    count, (pages, table) = len(lengths), _paged(lengths, page_size)
+    count, (pages, table) = len(lengths), paged(lengths, page_size)
     pages = pages.to(torch.float8_e4m3fn) if float8 else pages
-    work = Decode(_normal(count, new, heads, 576), pages, table, _ints(lengths))
+    work = Decode(normal(count, new, heads, 576), pages, table, ints(lengths))
     cache, q = fm.Cache(pages, latent_dim=512, rope_dim=64), work.q.flatten(0, 1)
-    starts = _ints(range(0, len(q) + 1, new))
+    starts = ints(range(0, len(q) + 1, new))
     batch = fm.device_batch(starts, work.lengths, table, tokens=len(q), max_query_len=new)
 
     def ours(backend: str) -> Call:
@@ -63,7 +45,7 @@ def decode(
         return lambda: mla(q, cache, batch).out
 
     checked = sorted({*range(0, count, 7), count - 1})
-    sequences = [_sequence(pages, table[i], lengths[i]) for i in checked]
+    sequences = [sequence(pages, table[i], lengths[i]) for i in checked]
     queries = work.q[checked].flatten(0, 1)
     exact, _ = oracle(queries, sequences, [new] * len(checked), scale=SCALE, latent_dim=512)
     return Problem(
@@ -76,39 +58,48 @@ def decode(
     )
 
 
-def prefill(peers: Peers, heads: int, count: int, length: int) -> Problem:
-    q, k, v = (_normal(count, length, heads, width) for width in (192, 192, 128))
-    packed, starts = (
-        [x.flatten(0, 1) for x in (q, k, v)],
-        _ints(range(0, count * length + 1, length)),
-    )
+def prefill(peers: Peers, heads: int, lengths: Sequence[int]) -> Problem:
+    q, k, v = (normal(sum(lengths), heads, width) for width in (192, 192, 128))
+    offsets, longest = [*accumulate(lengths, initial=0)], max(lengths)
+    starts = ints(offsets)
 
     def ours(backend: str) -> Call:
-        options = {"max_query_len": length, "scale": SCALE, "causal": True, "backend": backend}
-        return lambda: fm.varlen_attention(*packed, starts, starts, **options).out
+        options = {"max_query_len": longest, "scale": SCALE, "causal": True, "backend": backend}
+        return lambda: fm.varlen_attention(q, k, v, starts, starts, **options).out
 
-    rivals = {"cuDNN": partial(others.cudnn_prefill, q, k, v)}
+    rivals = {}
+    if min(lengths) == longest:
+        stacked = (x.unflatten(0, (-1, longest)) for x in (q, k, v))
+        rivals["cuDNN"] = partial(others.cudnn_prefill, *stacked)
     if peers.fa3:
-        rivals["FA3"] = partial(others.fa3_prefill, peers, q, k, v)
-    rows, some = torch.arange(0, length, 37, device="cuda"), slice(None, None, heads // 4)
-    mine, keys, values = (x[-1, :, some].transpose(0, 1).double() for x in (q, k, v))
-    hidden = torch.arange(length, device="cuda") > rows[:, None]
-    scores = (mine[:, rows] @ keys.mT * SCALE).masked_fill(hidden, -torch.inf)
+        rivals["FA3"] = partial(others.fa3_prefill, peers, q, k, v, starts, longest)
+
+    # Every 37th token back from the end, in one request of each length, on about four heads.
+    tokens, exact, some = [], [], slice(None, None, heads // 4)
+    for length, start in dict(zip(lengths, offsets, strict=False)).items():
+        rows = torch.arange((length - 1) % 37, length, 37, device="cuda")
+        mine, keys, values = (
+            x[start : start + length, some].transpose(0, 1).double() for x in (q, k, v)
+        )
+        hidden = torch.arange(length, device="cuda") > rows[:, None]
+        scores = (mine[:, rows] @ keys.mT * SCALE).masked_fill(hidden, -torch.inf)
+        tokens.append(start + rows)
+        exact.append((scores.softmax(-1) @ values).transpose(0, 1))
     return Problem(
         ours,
         rivals,
-        lambda out: out[-length:][rows, some],
-        (scores.softmax(-1) @ values).transpose(0, 1),
-        flops=count * heads * length * (length + 1) * 320,
-        bytes=count * length * heads * 1280,
+        lambda out: out[torch.cat(tokens), some],
+        torch.cat(exact),
+        flops=heads * sum(length * (length + 1) for length in lengths) * 320,
+        bytes=len(q) * heads * 1280,
     )
 
 
 def whole_call(peers: Peers, heads: int, new: int, context: int, decodes: int = 0) -> Problem:
     """One request with `new` tokens, after `decodes` requests of one token on 4,096."""
     query_lens, lengths = [1] * decodes + [new], [4096] * decodes + [context + new]
-    pages, table = _paged(lengths, 64)
-    q, kv_b = _normal(decodes + new, heads, 192), _normal(heads * 256, 512) / 512**0.5
+    pages, table = paged(lengths, 64)
+    q, kv_b = normal(decodes + new, heads, 192), normal(heads * 256, 512) / 512**0.5
     cache, weights = (
         fm.Cache(pages, latent_dim=512, rope_dim=64),
         fm.Weights.from_kv_b(kv_b, heads, 128),
@@ -120,14 +111,14 @@ def whole_call(peers: Peers, heads: int, new: int, context: int, decodes: int = 
         return lambda: mla(q, cache, batch, weights).out
 
     def absorbing(requests: slice, tokens: slice, each: int) -> dict[str, Callable[[], Call]]:
-        absorbed = _normal(len(lengths[requests]), each, heads, 576)
-        work = Decode(absorbed, pages, table[requests], _ints(lengths[requests]))
+        absorbed = normal(len(lengths[requests]), each, heads, 576)
+        work = Decode(absorbed, pages, table[requests], ints(lengths[requests]))
         plans = others.decoders(peers, work).items()
         return {
             n: partial(others.with_projections, plan, work, q[tokens], kv_b) for n, plan in plans
         }
 
-    last, rivals = _sequence(pages, table[-1], lengths[-1]), {}
+    last, rivals = sequence(pages, table[-1], lengths[-1]), {}
     if peers.fa3 and peers.merge:
         arguments = q[decodes:], last[context:].bfloat16(), pages, table[-1], context, kv_b
         recipe = partial(others.vllm_recipe, peers, *arguments)
@@ -145,7 +136,7 @@ def whole_call(peers: Peers, heads: int, new: int, context: int, decodes: int = 
         slice(None, None, heads // 4),
     )
     sequences = [
-        *(_sequence(pages, table[i], 4096) for i in range(decodes)),
+        *(sequence(pages, table[i], 4096) for i in range(decodes)),
         last[: context + 1],
         last,
     ]
@@ -184,10 +175,10 @@ ROWS: dict[str, tuple[str, Callable[..., Problem], tuple[object, ...]]] = {
     "D9": ("128 heads, 1 × 32,768", decode, (128, 1, [32768])),
     "D10": ("D7, pages of 16", decode, (128, 1, [4096] * 128, 16)),
     "D11": ("D1, pages of 1", decode, (16, 1, [4096] * 128, 1)),
-    "P1": ("16 heads, 8 × 1,024", prefill, (16, 8, 1024)),
-    "P2": ("16 heads, 1 × 8,192", prefill, (16, 1, 8192)),
-    "P3": ("128 heads, 1 × 4,096", prefill, (128, 1, 4096)),
-    "P4": ("16 heads, 1 × 32,768", prefill, (16, 1, 32768)),
+    "P1": ("16 heads, 8 × 1,024", prefill, (16, [1024] * 8)),
+    "P2": ("16 heads, 1 × 8,192", prefill, (16, [8192])),
+    "P3": ("128 heads, 1 × 4,096", prefill, (128, [4096])),
+    "P4": ("16 heads, 1 × 32,768", prefill, (16, [32768])),
     "C1": ("16 heads, 2,048 new on 32,768", whole_call, (16, 2048, 32768)),
     "C2": ("128 heads, 2,048 new on 32,768", whole_call, (128, 2048, 32768)),
     "C3": ("16 heads, 8,192 new on 131,072", whole_call, (16, 8192, 131072)),
