@@ -7,6 +7,7 @@ globals, and on 3.6 cannot loop under NumPy 2.4. For the length of a launch, thi
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 from unittest import mock
 
@@ -33,17 +34,29 @@ def _fixes() -> list[tuple[Any, str, Any]]:
         (builder, "create_fp_to_fp", _exact_cast(builder.create_fp_to_fp)),
         (builder, "create_dot", _float32_dot(builder.create_dot)),
         (builder, "binary_op", _boolean_comparisons(builder.binary_op)),
-        # Overflow checks are most of an integer operation's time, and only debug mode reads them.
-        (interpreter.TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
         (tl.constexpr, "__rmod__", lambda self, other: other % self.value),
         (interpreter, "_patch_lang", _patch_once(interpreter._patch_lang)),
+    ]
+
+
+@cache
+def _shortcuts() -> list[tuple[Any, str, Any]]:
+    """These change no result. Types take most of an operation's time, and kernels have few."""
+    from triton.runtime import interpreter
+
+    return [
+        # Only debug mode reads the overflow checks.
+        (interpreter.TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
+        (interpreter, "_get_np_dtype", _once_per_type(interpreter._get_np_dtype)),
+        (tl.block_type, "__init__", _remembered_block(tl.block_type.__init__)),
+        (tl.tensor, "__init__", _remembered_tensor(tl.tensor.__init__)),
     ]
 
 
 def run(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
     # Kernels rely on infinities, and compute on lanes that they then discard.
     with _one_at_a_time, np.errstate(all="ignore"), ExitStack() as stack:
-        for fix in _fixes():
+        for fix in _fixes() + _shortcuts():
             stack.enter_context(mock.patch.object(*fix, create=True))
         kernel[grid](**arguments)
 
@@ -83,6 +96,42 @@ def _boolean_comparisons(original: Callable[..., Any]) -> Callable[..., Any]:
         return type(result)(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
     return operate
+
+
+def _once_per_type(find: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """By name, which spells a type in full: block and pointer types cannot be hashed."""
+    known: dict[str, Any] = {}
+
+    def remembered(dtype: Any) -> Any:
+        if dtype.name not in known:
+            known[dtype.name] = find(dtype)
+        return known[dtype.name]
+
+    return remembered
+
+
+def _remembered_block(original: Callable[..., None]) -> Callable[..., None]:
+    known: dict[Any, dict[str, Any]] = {}
+
+    def init(block: Any, element_ty: Any, shape: Any) -> None:
+        if (fields := known.get(key := (element_ty.name, *shape))) is None:
+            original(block, element_ty, shape)
+            fields = known[key] = vars(block)
+        block.__dict__ = fields
+
+    return init
+
+
+def _remembered_tensor(original: Callable[..., None]) -> Callable[..., None]:
+    known: dict[str, dict[str, Any]] = {}
+
+    def init(tensor: Any, handle: Any, type: Any) -> None:
+        if (fields := known.get(type.name)) is None:
+            original(tensor, None, type)
+            fields = known[type.name] = vars(tensor)
+        tensor.__dict__ = fields | {"handle": handle}
+
+    return init
 
 
 def _patch_once(original: Callable[..., Any]) -> Callable[..., Any]:
