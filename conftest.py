@@ -13,8 +13,6 @@ ON_HOPPER = ON_GPU and not torch.version.hip and torch.cuda.get_device_capabilit
 
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
 
 _ALWAYS = {"deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("ci", max_examples=25, derandomize=True, database=None, **_ALWAYS)
@@ -22,6 +20,12 @@ settings.register_profile(
     "thorough", max_examples=60 if ON_GPU else 600, derandomize=False, **_ALWAYS
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    # The workers fill the cores, so a thread pool in one, or in a child of one, would only spin.
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 
 def pytest_runtest_setup(item):
