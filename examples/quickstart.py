@@ -12,7 +12,7 @@ HEADS, LATENT, ROPE, NOPE, VALUE, SCALE = 16, 512, 64, 128, 128, 0.114721
 PAGE_SIZE, MAX_KEYS = 64, 2048
 
 # Two prompts in the middle of their prefill, and three requests in decode.
-QUERY_LENS = [512, 256, 1, 1, 1]
+QUERY_LENS = [512, 448, 1, 1, 1]
 SEQ_LENS = [6000, 1500, 3000, 900, 17]
 
 ON_GPU = torch.cuda.is_available()

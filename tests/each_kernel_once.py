@@ -23,8 +23,16 @@ if __name__ == "__main__":
                 [s[len(s) - n :] for s, n in zip(values.sequences, lengths[0], strict=True)]
             )
             fm.append(cache, batch, rows.cuda(), donate=True, backend=backend)
-            state = fm.mla(case.scale, max_keys=256, backend=backend)(
-                q.cuda(), cache, batch, weights
-            )
+            attend = fm.attention(case.scale)
+            routed = fm.route(fm.absorb(attend), fm.chunked(attend, 256), rule=lambda n, _: n < 9)
+            state = fm.jit(routed, backend=backend)(q.cuda(), cache, batch, weights)
             assert_equal_states([x.cpu() for x in fm.merge(state, backend=backend)], exact)
+        for stored, page_size in [(torch.bfloat16, 1), (torch.float8_e4m3fn, 64)]:
+            case = Case((1, 3), (17, 700), heads=40, page_size=page_size, absorbed=True)
+            values = case.values(torch.bfloat16)
+            values = values._replace(sequences=[s.to(stored).bfloat16() for s in values.sequences])
+            q, cache, batch, _ = case.inputs(values=values)
+            cache = replace(cache, pages=cache.pages.to(stored).cuda())
+            state = fm.mla(case.scale, backend=backend)(q.cuda(), cache, batch)
+            assert_equal_states([x.cpu() for x in state], case.expected(values))
         print(f"{backend}: right")

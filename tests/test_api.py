@@ -137,15 +137,61 @@ def test_auto_keeps_gradients(device):
     )
 
 
+@pytest.mark.parametrize(
+    ("heads", "new", "context", "absorbed"),
+    [
+        (16, 1, 0, True),
+        (16, 1, 2**29, True),
+        (16, 256, 32768, True),  # more arithmetic, but its 32 blocks would leave most cores idle
+        (128, 256, 32768, False),
+        (16, 1024, 32768, False),
+        (16, 256, 0, False),
+    ],
+)
+def test_the_default_route_expands_only_where_that_is_faster(heads, new, context, absorbed):
+    def meta(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    cache = fm.Cache(meta(1, 2**14, 576), latent_dim=512, rope_dim=64)
+    batch = fm.host_batch([new], [context + new], meta(1, 2**16, dtype=torch.int32))
+    weights, taken = fm.Weights.from_kv_b(meta(heads * 256, 512), heads, 128), []
+
+    def form(name):
+        state = fm.State(meta(new, heads, 128), meta(new, heads, dtype=torch.float32))
+        return lambda *_: taken.append(name) or state
+
+    fm.route(form(True), form(False))(meta(new, heads, 192), cache, batch, weights)
+    assert taken == [absorbed]
+
+
+def test_chunked_does_not_overwrite_what_a_users_function_returned():
+    case, returned = Case((3, 2), (5, 20), heads=2, widths=CASE.widths, page_size=4), []
+
+    def keeping(*arguments):
+        state = fm.attention(case.scale)(*arguments)
+        returned.append((state, [part.clone() for part in state]))
+        return state
+
+    values = case.values()
+    assert_equal_states(fm.chunked(keeping, 12)(*case.inputs(values=values)), case.expected(values))
+    assert len(returned) == 3
+    assert all(all(map(torch.equal, *pair)) for pair in returned)
+
+
 @pytest.mark.kernels
 def test_a_compiled_chunk_is_a_gather_a_product_and_one_kernel():
-    arguments = Case((300,), (2000,), page_size=64).inputs(torch.bfloat16)
+    arguments = Case((600,), (2000,), page_size=64).inputs(torch.bfloat16)
     lowered = fm.mla(0.1, max_keys=1024, backend="hopper").lower(*arguments)
     assert [step.name for step in lowered.steps] == ["gather", "expand", "attend"] * 2
-    assert lowered.kernels == ("portable.gather_rows", "hopper.ragged_prefill")
-    assert lowered.flops == 2000 * 16 * 262144 + 300 * (1701 + 2000) // 2 * 16 * 640
+    assert lowered.kernels == (
+        "portable.gather_rows",
+        "hopper.clear_counter",
+        "hopper.ragged_prefill",
+    )
+    assert lowered.flops == 2000 * 16 * 262144 + 600 * (1401 + 2000) // 2 * 16 * 640
+    # The last chunk's keys, the carried state, and the result.
     assert lowered.workspace_bytes == pytest.approx(
-        1024 * (1152 + 16 * 512) + 300 * 16 * 516, rel=0.01
+        976 * (1152 + 16 * 512) + 600 * 16 * (516 + 256), rel=0.01
     )
 
 

@@ -42,7 +42,7 @@ def test_peak_memory_is_known_beforehand_and_does_not_grow_with_the_context():
 
 
 def test_a_step_never_waits_for_the_gpu():
-    case = Case((1, 300, 2), (900, 1000, 50), page_size=64)
+    case = Case((1, 700, 2), (900, 1300, 50), page_size=64)
     values = case.values(BF16, "cuda")
     q, cache, batch, weights = case.inputs(values=values)
     table, mla = batch.block_table.cpu(), fm.mla(case.scale, max_keys=512)
@@ -66,3 +66,12 @@ def test_auto_runs_the_kernels_that_lower_names():
         mla(*arguments)
         torch.cuda.synchronize()
     assert {name.split(".")[1] for name in named} <= {event.name for event in profile.events()}
+
+
+def test_one_request_shared_by_every_program():
+    programs = 2 * torch.cuda.get_device_properties().multi_processor_count
+    case = Case((1,), (64 * programs,), heads=16, page_size=64, absorbed=True)
+    values = case.values(BF16, "cuda")
+    for backend in ("auto", "triton"):
+        state = fm.mla(case.scale, backend=backend)(*case.inputs(values=values))
+        assert_equal_states(state, case.expected(values))

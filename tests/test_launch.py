@@ -1,6 +1,7 @@
 """What a warm call keeps must never be stale, shared by unlike calls, or hold a tensor alive."""
 
 import gc
+import itertools
 import weakref
 from types import SimpleNamespace
 
@@ -9,14 +10,17 @@ import torch
 
 import funcmla as fm
 from funcmla.core import lengths
+from funcmla.core.call import checked_call
 
 triton = pytest.importorskip("triton")
 
 from funcmla.compiler import records  # noqa: E402
-from funcmla.kernels import loaded  # noqa: E402
+from funcmla.compiler.kernel_primitives import KernelPrimitives  # noqa: E402
+from funcmla.kernels import loaded, replay  # noqa: E402
 from funcmla.kernels.arguments import Scale, view  # noqa: E402
 from funcmla.kernels.hopper.descriptors import describable, describe  # noqa: E402
 from funcmla.kernels.launch import Launch  # noqa: E402
+from funcmla.kernels.targets import TARGETS  # noqa: E402
 
 pytestmark = pytest.mark.kernels
 
@@ -26,7 +30,8 @@ def pages(count=4, width=128, dtype=torch.bfloat16):
 
 
 def launch(value, size=1):
-    return Launch(SimpleNamespace(fn=_kernel), (1, 1), {"value": value, "SIZE": size}, {})
+    kernel = SimpleNamespace(fn=_kernel, arg_names=["value", "SIZE"])
+    return Launch(kernel, (1, 1), {"value": value, "SIZE": size}, {})
 
 
 def _kernel(value, SIZE):
@@ -183,3 +188,165 @@ def test_compiled_code_can_build_and_read_a_host_batch():
 
     for length in (3, 7):
         torch.testing.assert_close(torch.compile(step, backend="eager")(length), step(length))
+
+
+class Driver:
+    """Stands for a GPU: notes what each launch hands over, with tensors as their addresses."""
+
+    def __init__(self):
+        self.launched, self.built, self.stream, self.device = [], 0, 1, 0
+
+    def load(self, launch, device):
+        kernel = object.__new__(loaded.Loaded)
+        metadata = SimpleNamespace(target=SimpleNamespace(backend="cuda"))
+        kernel.compiled = SimpleNamespace(
+            function=launch.variant, packed_metadata=None, metadata=metadata
+        )
+        kernel.launcher = lambda *values: self.launched.append(self.plain(values))
+        kernel.current_stream = lambda device: self.stream
+        kernel.encoders = [
+            (at, loaded.Encoder(lambda d: [(d.base.data_ptr(), *d.block_shape), *d.strides]))
+            for at, name in reversed([*enumerate(launch.kernel.arg_names)])
+            if hasattr(launch.arguments[name], "block_shape")
+        ]
+        return kernel
+
+    def launch(self, launch):
+        self.built += 1
+        kernel, names = self.load(launch, 0), launch.kernel.arg_names
+        if not loaded.is_hooked():
+            kernel.start(*launch.grid, 0, [launch.arguments[name] for name in names])
+
+    def plain(self, value):
+        if isinstance(value, tuple):
+            return tuple(map(self.plain, value))
+        return value.data_ptr() if isinstance(value, torch.Tensor) else value
+
+    def ops(self, backend="hopper", target="sm_90", gpu=0):
+        return KernelPrimitives(backend, TARGETS[target], self.launch, gpu=gpu)
+
+    def call(self, ops, q, cache, batch, scale=0.1, causal=True):
+        """Whether the call was replayed, and its launches with the allocations' addresses named."""
+        self.launched, self.built = [], 0
+        call = checked_call(q, cache, batch, None)
+        out, lse = fm.attention(scale, causal=causal).evaluate(ops, call)
+        if not self.launched:
+            return False, []
+        space = self.launched[-1][9][-1][0]
+        names = {out.data_ptr(): "out", lse.data_ptr(): "lse", space: "space"}
+
+        def named(value):
+            if isinstance(value, tuple):
+                return tuple(map(named, value))
+            return names.get(value, value) if type(value) is int else value
+
+        return not self.built, [named(tuple(self.launched)), out.shape, out.dtype, lse.shape]
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    found = Driver()
+    monkeypatch.setattr(replay, "already_loaded", found.load)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: found.device)
+    return found
+
+
+def decodes(count=2, step=1):
+    starts = torch.arange(count + 1, dtype=torch.int32)
+    seq_lens = torch.ones(count * step, dtype=torch.int32)[::step]
+    table = torch.zeros(count, 2, dtype=torch.int32)
+    return fm.device_batch(starts, seq_lens, table, tokens=count, max_query_len=1)
+
+
+def layer(tokens=2, page_size=16, width=320, dtype=torch.bfloat16, scale=None):
+    stored = torch.empty(4, page_size, width, dtype=dtype)[..., :320]
+    cache = fm.Cache(stored, latent_dim=256, rope_dim=64, scale=scale)
+    return torch.empty(tokens, 4, width, dtype=torch.bfloat16)[..., :320], cache
+
+
+@pytest.mark.parametrize(
+    ("backend", "target"), [("hopper", "sm_90"), ("triton", "sm_90"), ("triton", "sm_80")]
+)
+@pytest.mark.parametrize("kind", ["tiles", "rows", "number", "tensor"])
+def test_a_replay_launches_what_the_full_path_would(driver, backend, target, kind):
+    ops, full, alive = driver.ops(backend, target), driver.ops(backend, target, None), []
+    dtype = torch.float8_e4m3fn if kind in ("number", "tensor") else torch.bfloat16
+    for tokens, batch in ((2, decodes()), (3, fm.host_batch([1, 2], [2, 2], [[0, 1], [2, 3]]))):
+        for i, width, scoring in itertools.product(
+            range(3), (320, 384), [(0.5, True), (0.5, False), (0.1, True)]
+        ):
+            scale = {"number": 0.5 * (i + 1), "tensor": torch.ones(3)[i]}.get(kind)
+            alive.append(layer(tokens, 1 if kind == "rows" else 16, width, dtype, scale))
+            driver.stream += 1
+            replayed, launches = driver.call(ops, *alive[-1], batch, *scoring)
+            assert replayed == (i > 0)
+            assert launches == driver.call(full, *alive[-1], batch, *scoring)[1]
+
+
+@pytest.mark.parametrize(
+    "why", ["copied q", "copied lengths", "moved lengths", "misaligned", "hook", "other device"]
+)
+def test_a_call_that_may_differ_is_not_replayed(driver, monkeypatch, why):
+    ops, (q, cache) = driver.ops(), layer()
+    batch = decodes(step=2 if why == "copied lengths" else 1)
+    if why == "copied q":
+        q = q.transpose(0, 1).contiguous().transpose(0, 1)
+    warm = [driver.call(ops, q, cache, batch)[0] for _ in range(3)]
+    assert warm == [False] + [not why.startswith("copied")] * 2
+    if why == "moved lengths":
+        batch._lengths.seq_lens.set_(torch.ones(2, dtype=torch.int32))
+    elif why == "misaligned":
+        q = q.new_empty(q.numel() + 1)[1:].view(q.shape)
+    elif why == "hook":
+        monkeypatch.setattr(triton.knobs.runtime.launch_enter_hook, "calls", [print])
+    elif why == "other device":
+        driver.device = 1
+    driver.call(ops, q, cache, batch)
+    assert driver.built == 2
+
+
+@pytest.mark.parametrize("work", ["none", "write", "derive", "allocate", "alias"])
+def test_a_wrapper_that_does_more_than_launch_has_no_replay(driver, work):
+    x = pages()
+
+    def wrapper(start, empty):
+        out = (torch.empty if work == "allocate" else empty)(4, dtype=x.dtype, device=x.device)
+        if work == "write":
+            out.zero_()
+        start(launch((x, out, replay.ANY_NUMBER * 2 if work == "derive" else replay.ANY_NUMBER)))
+        return [out]
+
+    with torch.inference_mode():
+        found = replay.prepare(wrapper, (x, replay.ANY_NUMBER), [x] * (work == "alias"), 0)
+    assert (found is not None) == (work == "none")
+
+
+def test_a_replay_keeps_no_tensor_of_a_call_and_no_batch(driver):
+    ops, batch = driver.ops(), decodes()
+    gc.disable()
+    try:
+        for dtype, scale in [(torch.bfloat16, None)] * 3 + [(torch.float8_e4m3fn, 1)] * 3:
+            q, cache = layer(dtype=dtype, scale=scale and torch.ones(1))
+            state = fm.attention(0.1).evaluate(ops, checked_call(q, cache, batch, None))
+            tensors = [x for x in (q, cache.pages, cache.scale, *state) if x is not None]
+            alive = [weakref.ref(x.untyped_storage()) for x in tensors]
+            del q, cache, state, tensors
+            assert not any(ref() is not None for ref in alive)
+        table = weakref.ref(batch.block_table)
+        del batch
+        assert table() is None
+    finally:
+        gc.enable()
+
+
+def test_a_batch_that_has_passed_mla_s_checks_is_checked_again_for_other_arguments():
+    batch, weights = fm.host_batch([1], [1], [[0]]), fm.Weights(*torch.zeros(2, 1, 16, 32))
+    q, cache = torch.zeros(1, 1, 32), fm.Cache(torch.zeros(1, 16, 48), latent_dim=32, rope_dim=16)
+    wider = fm.Cache(torch.zeros(1, 32, 48), latent_dim=32, rope_dim=16)
+    mla = fm.mla(0.1, max_keys=16, backend="triton")
+    if not triton.knobs.runtime.interpret:
+        pytest.skip("needs Triton's interpreter")
+    mla(q, cache, batch, weights)
+    for f, other in ((mla, wider), (fm.mla(0.1, max_keys=8, backend="triton"), cache)):
+        with pytest.raises(ValueError, match="max_keys"):
+            f(q, other, batch, weights)

@@ -155,20 +155,20 @@ FAULTS = {
     ),
     "a kernel that reads before its chunk": (
         "kernels.portable.decode:paged_decode",
-        "(key >= piece.sight.key_from) & ",
-        "",
+        "piece.sight.key_from, visible_keys",
+        "piece.first_key * 0, visible_keys",
         CHUNKED,
     ),
     "a kernel that reads unused slots": (
         "kernels.portable.decode:paged_decode",
-        "load_rows(pages, rows, live, columns",
-        "load_rows(pages, rows, key >= 0, columns",
+        "load_rows(tile, rows, live, columns",
+        "load_rows(tile, rows, key >= 0, columns",
         ORACLE,
     ),
     "a merge of splits that skips one": (
         "kernels.portable.combine:_merge_few",
-        "range(1, pieces)",
-        "range(2, pieces)",
+        "tl.exp2((loaded[piece][1] - top) * LOG2_E)",
+        "tl.exp2((loaded[piece][1] - top) * LOG2_E) * (piece != 1)",
         LONG,
     ),
 }

@@ -1,5 +1,7 @@
 """Every kernel, compiled for every target with no such GPU present."""
 
+import re
+
 import pytest
 import torch
 
@@ -63,16 +65,34 @@ def test_every_portable_kernel_fits_and_uses_the_matrix_units(name):
     for cost in costs:
         assert cost.shared_bytes <= TARGETS[name].shared_bytes, cost
         if cost.kernel in ("portable.paged_decode", "portable.ragged_prefill"):
-            assert cost.matrix_instructions > 0, cost
+            assert cost.matrix_instructions > 0 and cost.narrow_loads == 0, cost
             assert cost.spills_in_loop == 0 or name not in MUST_NOT_SPILL, cost
 
 
 def test_the_hopper_kernels_compile_and_do_not_spill_in_their_loops():
     compiled = fm.mla(0.1).lower(*mixed_batch()).compile(target="sm_90")
-    hopper = [cost for cost in compiled.kernels if cost.kernel.startswith("hopper.")]
+    hopper = [
+        cost for cost in compiled.kernels if re.match("hopper.*(decode|prefill)", cost.kernel)
+    ]
     assert [cost.kernel for cost in hopper] == ["hopper.paged_decode", "hopper.ragged_prefill"]
     assert all(cost.matrix_instructions and not cost.spills_in_loop for cost in hopper)
     assert "sm_90" in str(compiled)
+
+
+@pytest.mark.parametrize(
+    ("heads", "stored", "page_size", "kernel"),
+    [
+        (128, torch.bfloat16, 1, "hopper.paged_decode"),
+        (16, torch.float8_e4m3fn, 64, "hopper.float8_decode"),
+        (128, torch.float8_e4m3fn, 64, "hopper.float8_decode"),
+    ],
+)
+def test_the_hopper_kernels_take_float8_and_pages_of_one(heads, stored, page_size, kernel):
+    # Padded rows are not prefetched, which is a path of its own.
+    pages = meta(64, page_size, 640, dtype=stored)[..., :576]
+    cache, batch = fm.Cache(pages, latent_dim=512, rope_dim=64), fm.host_batch([1], [1], [[0]])
+    cost, _ = fm.mla(0.1).lower(meta(1, heads, 576), cache, batch).compile(target="sm_90").kernels
+    assert cost.kernel == kernel and cost.matrix_instructions and not cost.spills_in_loop, cost
 
 
 @pytest.mark.parametrize(

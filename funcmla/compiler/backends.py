@@ -76,4 +76,5 @@ def _kernels(backend: str, target: Target, device: torch.device) -> Primitives:
         return _without_kernels(backend, f"the kernels need sm_80 or later, not {target.name}")
     if backend == "hopper" and target.name != "sm_90":
         raise ValueError(f'backend="hopper" needs an sm_90 GPU, not {target.name}; use "auto"')
-    return KernelPrimitives(backend, target, partial(run, device=device))
+    gpu = device.index if target.capability else None
+    return KernelPrimitives(backend, target, partial(run, device=device), gpu=gpu)

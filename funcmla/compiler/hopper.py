@@ -24,6 +24,10 @@ def kernel(name: str, *, required: bool) -> Any:
     return _kernels.get(name)
 
 
+def has_given_up(name: str) -> bool:
+    return name in _given_up
+
+
 def give_up(name: str, error: Exception) -> None:
     first = not _given_up
     _given_up.add(name)

@@ -10,12 +10,14 @@ from funcmla.compiler import hopper, records
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call
+from funcmla.core.lengths import memo_of
 from funcmla.core.modes import is_followed
 from funcmla.core.paging import Gathered, key_count, key_start
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Keys, Query, Scoring
 from funcmla.core.state import State, empty_state, rows_of
 from funcmla.core.weights import Weights
+from funcmla.kernels import replay
 from funcmla.kernels.decode_call import Decode
 from funcmla.kernels.launch import CompileError, Launcher
 from funcmla.kernels.portable import cache as cache_kernels
@@ -23,9 +25,15 @@ from funcmla.kernels.portable import decode, merge, prefill
 from funcmla.kernels.prefill_call import Prefill
 from funcmla.kernels.targets import Target
 
+_NO_MODS = "the kernels take no mask_mod or score_mod"
+_NEW, _SEEN = object(), object()
+
 
 class KernelPrimitives(Primitives):
-    """`explain` hears why a step did not take the fastest kind of kernel."""
+    """`explain` hears why a step did not take the fastest kind of kernel.
+
+    Given the index of the `gpu` that `launch` runs kernels on, it replays decode's launches there.
+    """
 
     def __init__(
         self,
@@ -33,21 +41,24 @@ class KernelPrimitives(Primitives):
         target: Target,
         launch: Launcher,
         explain: Callable[[str], None] = lambda _: None,
+        gpu: int | None = None,
     ) -> None:
         self.backend, self.target, self.launch, self.explain = backend, target, launch, explain
+        self.gpu = gpu
 
     def check(self, scoring: Scoring, call: Call) -> None:
-        widths = None
         if call.weights is not None:
             widths = call.weights.uk.shape[1], call.cache.rope_dim, call.weights.uv.shape[1]
-        self._declines(self._obstacle(scoring, widths, call.dtype))
+            self._declines(self._obstacle(scoring, widths, call.dtype))
+        elif scoring.mask_mod or scoring.score_mod:
+            self._declines(_NO_MODS)
 
     def _obstacle(
-        self, scoring: Scoring, widths: tuple[int, int, int] | None, dtype: torch.dtype
+        self, scoring: Scoring, widths: tuple[int, int, int], dtype: torch.dtype
     ) -> str | None:
         if scoring.mask_mod or scoring.score_mod:
-            return "the kernels take no mask_mod or score_mod"
-        if widths and not prefill.tile_for(self.target, *widths, dtype.itemsize):
+            return _NO_MODS
+        if not prefill.tile_for(self.target, *widths, dtype.itemsize):
             return f"keys {widths[0] + widths[1]} and values {widths[2]} wide fit no kernel's tile"
         return None
 
@@ -120,17 +131,25 @@ class KernelPrimitives(Primitives):
             )
         requests = records.requests(call.batch, call.out_shape[1], scoring.causal)
         work = Prefill(*call.q, *keys, found.key_start, requests, scoring.scale, carry, dtype)
-        state = State(*self._run_best("prefill", prefill.attend, work))
+        state = State(*self._run_best("prefill", prefill.attend, work, self.launch))
         return carry if carry is not None and state.out is carry.out else state
 
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
-        if self._declines(self._obstacle(scoring, None, call.dtype)):
+        if (scoring.mask_mod or scoring.score_mod) and self._declines(_NO_MODS):
             return super().attend_latent(scoring, call, dtype)
+        if self.gpu is not None and (state := self._replayed(scoring, call, dtype, self.gpu)):
+            return tuple.__new__(State, state)
+        if (work := self._decode(scoring, call, dtype)) is None:
+            return empty_state(call.out_shape, dtype, call.device)
+        return State(*self._run_best("decode", decode.attend, work, self.launch))
+
+    def _decode(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> Decode | None:
+        """None if there is nothing to attend. What this reads, `_replayed` has in its key."""
         q, cache, batch, _, _ = call
         (tokens, heads, _), table = q.content.shape, records.table(cache, batch)
         if not (tokens and table.capacity and batch._lengths.count):
-            return empty_state(call.out_shape, dtype, call.device)
-        work = Decode(
+            return None
+        return Decode(
             *q,
             records.paged(cache, self.target),
             records.requests(batch, heads, scoring.causal),
@@ -139,7 +158,55 @@ class KernelPrimitives(Primitives):
             records.typical_query_len(batch) * heads,
             dtype,
         )
-        return State(*self._run_best("decode", decode.attend, work))
+
+    def _replayed(
+        self, scoring: Scoring, call: Call, dtype: torch.dtype, gpu: int
+    ) -> tuple[Tensor, ...] | None:
+        """The state, by the launches that this batch has already made for a like layer."""
+        (content, rope), cache, batch, _, _ = call
+        pages, (number, pointer) = cache.pages, records.scale(cache)
+        key = (
+            self,
+            self.target,
+            hopper.has_given_up("decode"),
+            scoring.scale,
+            scoring.causal,
+            dtype,
+            replay.layout(content),
+            replay.layout(rope),
+            replay.layout(pages),
+            None if pointer is None else pointer.dtype,
+        )
+        memo = memo_of(batch)
+        found = memo.get(key, _NEW)
+        if found is _NEW:
+            # Preparing waits for a second call, so a batch that is used once does not pay for it.
+            memo[key] = _SEEN
+            return None
+        if found is _SEEN:
+            found = memo[key] = self._prepare(scoring, call, dtype, gpu)
+        if not isinstance(found, replay.Replay):
+            return None
+        scale = None if pointer is None else pointer.data_ptr()
+        return found.run(content.data_ptr(), rope.data_ptr(), pages.data_ptr(), number, scale)
+
+    def _prepare(
+        self, scoring: Scoring, call: Call, dtype: torch.dtype, gpu: int
+    ) -> replay.Replay | None:
+        if (work := self._decode(scoring, call, dtype)) is None:
+            return None
+        # Layers differ in their caches' scales, and still share a replay.
+        cache = work.cache._replace(scale=work.cache.scale._replace(number=replay.ANY_NUMBER))
+
+        def wrapper(launch: Launcher, empty: replay.Allocator) -> tuple[Tensor, Tensor]:
+            traced = work._replace(cache=cache, empty=empty)
+            return self._run_best("decode", decode.attend, traced, launch)
+
+        # Asked for again, so that a copy which every call makes anew is not taken to be fixed.
+        requests = records.requests(call.batch, work.requests.heads, scoring.causal)
+        fields = *requests, *records.table(call.cache, call.batch)
+        fixed = {id(field): field for field in fields if isinstance(field, Tensor)}
+        return replay.prepare(wrapper, (*call.q, cache.pages, *cache.scale), [*fixed.values()], gpu)
 
     def attend_varlen(
         self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
@@ -151,7 +218,7 @@ class KernelPrimitives(Primitives):
             return empty_state((tokens, heads, keys.value.shape[2]), dtype, q.content.device)
         requests = records.varlen_requests(query_start.contiguous(), tokens, heads, scoring.causal)
         work = Prefill(*q, *keys, key_start.contiguous(), requests, scoring.scale, None, dtype)
-        return State(*self._run_best("prefill", prefill.attend, work))
+        return State(*self._run_best("prefill", prefill.attend, work, self.launch))
 
     def merge(self, states: tuple[State, ...], dtype: torch.dtype) -> State:
         if self._declines(_merge_obstacle(*states)):
@@ -170,7 +237,7 @@ class KernelPrimitives(Primitives):
         return State(*merge.merge(self.launch, carry, stack, dtype))
 
     def _run_best(
-        self, name: str, portable: Callable[..., tuple[Tensor, Tensor]], work: Any
+        self, name: str, portable: Callable[..., tuple[Tensor, Tensor]], work: Any, launch: Launcher
     ) -> tuple[Tensor, Tensor]:
         """The Hopper kernel where it applies, else the portable one."""
         if self.backend != "triton" and self.target.name == "sm_90":
@@ -179,13 +246,13 @@ class KernelPrimitives(Primitives):
                 self.explain(f"not the Hopper kernel: {reason}")
             elif kernel:
                 try:
-                    state: tuple[Tensor, Tensor] = kernel.attend(self.launch, self.target, work)
+                    state: tuple[Tensor, Tensor] = kernel.attend(launch, self.target, work)
                     return state
                 except CompileError as error:
                     if self.backend == "hopper":
                         raise
                     hopper.give_up(name, error)
-        return portable(self.launch, self.target, work)
+        return portable(launch, self.target, work)
 
 
 def _merge_obstacle(*states: State) -> str | None:

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 
 from funcmla.compiler.backends import check_backend
 from funcmla.compiler.jit import Jit, jit
+from funcmla.compiler.recorder import Recorder
 from funcmla.core import checks
 from funcmla.core.attention import attention
 from funcmla.core.call import Call
+from funcmla.core.lengths import memo_of
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import MaskMod, ScoreMod
+from funcmla.core.state import State
 from funcmla.transforms.absorb import absorb
 from funcmla.transforms.chunked import chunked
 from funcmla.transforms.dcp import dcp
@@ -18,6 +21,19 @@ from funcmla.transforms.route import route
 @dataclass(frozen=True, eq=False, repr=False)
 class WholeCache(Jit):
     """Refuses a shard, whose partial state would look like an answer."""
+
+    def evaluate(self, ops: Primitives, call: Call) -> State:
+        ops, (q, cache, batch, weights, _) = self._interpreter(ops, call), call
+        # A recorder holds the call's tensors, which the batch must not.
+        if weights is None or isinstance(ops, Recorder):
+            return self.f.evaluate(ops, call)
+        # All that `mla`'s parts check, which the layers of a step have in common.
+        shapes = cache.pages.shape, weights.uk.shape, weights.uv.shape
+        facts, memo = (self, ops, q.content.dtype, shapes), memo_of(batch)
+        if memo.get("passed") != facts:
+            self.f.check(ops, call)
+            memo["passed"] = facts
+        return self.f.run_checked(ops, call)
 
     def _interpreter(self, ops: Primitives, call: Call) -> Primitives:
         if call.batch.shard.world > 1:

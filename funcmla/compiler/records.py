@@ -15,7 +15,7 @@ _UNSCALED = Scale(1.0, None)
 
 
 def paged(cache: Cache, target: Target) -> Paged:
-    pages, scale = cache.pages, cache.scale
+    pages = cache.pages
     if not cache.quantized:
         return Paged(pages, cache.latent_dim, cache.rope_dim, 0, _UNSCALED)
     return Paged(
@@ -23,8 +23,14 @@ def paged(cache: Cache, target: Target) -> Paged:
         cache.latent_dim,
         cache.rope_dim,
         _FORMATS[pages.dtype],
-        Scale(1.0, scale) if isinstance(scale, Tensor) else Scale(scale or 1.0, None),
+        scale(cache),
     )
+
+
+def scale(cache: Cache) -> Scale:
+    if (given := cache.scale) is None:
+        return _UNSCALED
+    return Scale(1.0, given) if isinstance(given, Tensor) else Scale(given, None)
 
 
 def requests(batch: Batch, heads: int = 1, causal: bool = True) -> Requests:
@@ -53,17 +59,13 @@ def _requests(batch: Batch, heads: int, causal: bool) -> Requests:
         tokens=lengths.tokens,
         heads=heads,
         causal=int(causal),
-        rank=shard.rank,
-        world=shard.world,
-        interleave=shard.interleave,
+        shard=(shard.rank, shard.world, shard.interleave) if shard.world > 1 else None,
     )
 
 
 def varlen_requests(query_start: Tensor, tokens: int, heads: int, causal: bool) -> Requests:
     size = len(query_start) - 1
-    return Requests(
-        query_start, None, None, None, None, 0, size, tokens, heads, int(causal), 0, 1, 1
-    )
+    return Requests(query_start, None, None, None, None, 0, size, tokens, heads, int(causal), None)
 
 
 def table(cache: Cache, batch: Batch) -> Table:

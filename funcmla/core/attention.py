@@ -24,10 +24,9 @@ class Attention(Expression):
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
         if call.weights is None:
-            state = ops.attend_latent(
-                self.scoring, call, dtype if carry is None else carry.out.dtype
-            )
-            return ops.finish(state, carry, dtype)
+            if carry is None:
+                return ops.attend_latent(self.scoring, call, dtype)
+            return ops.finish(ops.attend_latent(self.scoring, call, carry.out.dtype), carry, dtype)
         found = ops.gather(call.cache, call.batch, call.dtype)
         latent, rope = found.rows.split([call.cache.latent_dim, call.cache.rope_dim], -1)
         content, value = ops.expand(latent, call.weights)

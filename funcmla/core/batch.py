@@ -176,6 +176,11 @@ def device_batch(
 
 
 def _as_array(name: str, values: object) -> Integers:
+    if type(values) is list and set(map(type, values)) == {int}:
+        # NumPy finds the bounds many times faster than `checks` does.
+        array = np.array(values)
+        if array.dtype == np.int64 and array.min() >= 0 and array.max() <= checks.MAX_LENGTH:
+            return array
     found = checks.lengths(name, values)
     return np.fromiter(found, np.int64, len(found))
 

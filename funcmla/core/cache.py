@@ -70,8 +70,10 @@ class Cache:
 
 def check_operand(name: str, value: Tensor, cache: Cache) -> None:
     """Queries and new rows live with the cache, in its dtype unless that is float8."""
-    check = checks.same_device if cache.quantized else checks.alike
-    check(name, value, "cache.pages", cache.pages)
+    pages = cache.pages
+    if value.dtype != pages.dtype or value.device != pages.device:
+        check = checks.same_device if cache.quantized else checks.alike
+        check(name, value, "cache.pages", pages)
 
 
 def stored(cache: Cache) -> Tensor:

@@ -43,12 +43,14 @@ class Call(NamedTuple):
 
     def tensors(self) -> tuple[Any, ...]:
         """Everything through which a gradient could flow, the queries first."""
-        weights = () if self.weights is None else (self.weights.uk, self.weights.uv)
-        return self.q.content, self.q.rope, self.cache.pages, self.cache.scale, *weights
+        (content, rope), cache, _, weights, _ = self
+        if weights is None:
+            return content, rope, cache.pages, cache.scale
+        return content, rope, cache.pages, cache.scale, weights.uk, weights.uv
 
     def on(self, batch: Batch) -> "Call":
-        """The same queries with another batch, in a third of the time that `_replace` takes."""
-        return Call(self.q, self.cache, batch, self.weights)
+        """The same queries with another batch, in a fraction of the time that `_replace` takes."""
+        return tuple.__new__(Call, (self.q, self.cache, batch, self.weights, None))
 
     def narrowed(self, batch: Batch, tokens: slice | Tensor) -> "Call":
         return Call(self.q.rows(tokens), self.cache, batch, self.weights)
@@ -61,20 +63,21 @@ def checked_call(q: Queries, cache: Cache, batch: Batch, weights: Weights | None
     else:
         their_heads, nope, latent = checks.instance("weights", weights, Weights).uk.shape
         content = ("nope", nope)
-    query = Query(*checks.split_at_rope("q", q, ("tokens", "heads"), content, cache.rope_dim))
-    check_operand("q", query.content, cache)
-    tokens, heads, _ = query.content.shape
+    parts = checks.split_at_rope("q", q, ("tokens", "heads"), content, cache.rope_dim)
+    check_operand("q", parts[0], cache)
+    tokens, heads, _ = parts[0].shape
     check_tokens("q", tokens, batch)
     if not heads:
         raise ValueError("q has no heads; it must be [tokens, heads >= 1, width]")
     if weights is not None:
-        checks.alike("weights", weights.uk, "q", query.content)
+        checks.alike("weights", weights.uk, "q", parts[0])
         if their_heads != heads or latent != cache.latent_dim:
             raise ValueError(
                 f"weights has {their_heads} heads and latent width {latent}; "
                 f"q and cache need {heads} heads and latent width {cache.latent_dim}"
             )
-    return Call(query, cache, batch, weights)
+    # Half the time of the constructors, which go through Python functions.
+    return tuple.__new__(Call, (tuple.__new__(Query, parts), cache, batch, weights, None))
 
 
 def check_tokens(name: str, tokens: int, batch: Batch) -> None:

@@ -12,7 +12,7 @@ from funcmla.core import opaque
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call, Queries, checked_call
-from funcmla.core.modes import is_followed, outside_the_graph, without_autocast
+from funcmla.core.modes import is_autocasting, is_followed, outside_the_graph, without_autocast
 from funcmla.core.primitives import TORCH, Primitives, name_of
 from funcmla.core.state import State
 from funcmla.core.weights import Weights
@@ -57,8 +57,15 @@ class Expression(ABC):
 
     def evaluate(self, ops: Primitives, call: Call) -> State:
         self.check(ops, call)
+        return self.run_checked(ops, call)
+
+    def run_checked(self, ops: Primitives, call: Call) -> State:
+        """`evaluate`, of a call that is known to pass `check`."""
+        dtype = call.q.content.dtype
+        if not is_autocasting():
+            return self.run(ops, call, None, dtype)
         with without_autocast(call.device):
-            return self.run(ops, call, None, call.dtype)
+            return self.run(ops, call, None, dtype)
 
     @abstractmethod
     def check(self, ops: Primitives, call: Call) -> None:

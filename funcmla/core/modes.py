@@ -19,19 +19,23 @@ def is_followed(*values: object) -> bool:
         return torch.is_grad_enabled() and any(wanted)
     if torch._C._are_functorch_transforms_active():
         return True
-    backward, forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
-    for value in values if backward or forward else ():
-        if isinstance(value, Tensor):
-            if backward and value.requires_grad:
+    if torch.is_grad_enabled():
+        for value in values:
+            if value is not None and isinstance(value, Tensor) and value.requires_grad:
                 return True
-            if forward and forward_ad.unpack_dual(value).tangent is not None:
+    if forward_ad._current_level >= 0:
+        for value in values:
+            if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
                 return True
     return False
 
 
+is_autocasting = torch._C._is_any_autocast_enabled
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Autocast would round scores and sums to 16 bits, whatever the arguments' dtype."""
-    if torch._C._is_any_autocast_enabled() and torch.amp.is_autocast_available(device.type):
+    if is_autocasting() and torch.amp.is_autocast_available(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
 

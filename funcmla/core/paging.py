@@ -47,8 +47,9 @@ def slots(batch: Batch, page_size: int) -> Int64[Tensor, " tokens"]:
 
 def bound_to(cache: Cache, batch: Batch) -> Batch:
     """The batch on the cache's device, once the host has checked all that it can see."""
-    checks.instance("cache", cache, Cache)
-    checks.instance("batch", batch, Batch)
+    if type(cache) is not Cache or type(batch) is not Batch:
+        checks.instance("cache", cache, Cache)
+        checks.instance("batch", batch, Batch)
     table, pages = batch.block_table, cache.pages
     if isinstance(batch._lengths, HostLengths):
         count, page_size, _ = pages.shape

@@ -99,7 +99,8 @@ class Primitives:
                 f"{name_of(function)} returned out of shape {list(state.out.shape)} on "
                 f"{state.out.device}; this call needs {list(call.out_shape)} on {call.device}"
             )
-        return State(state.out, state.lse.to(wide(call.dtype)))
+        # Copies, since the function may keep what it returns, and this may become a carry.
+        return State(state.out.clone(), state.lse.to(wide(call.dtype), copy=True))
 
     def finish(self, state: State, carry: State | None, dtype: torch.dtype) -> State:
         """For a step that cannot take a carry in: merges it afterwards."""

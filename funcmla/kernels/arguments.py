@@ -17,6 +17,11 @@ def view(tensor: Tensor) -> View:
     return tuple.__new__(View, (tensor, tensor.stride()))
 
 
+def dense(tensor: Tensor) -> View:
+    """A contiguous tensor, whose strides a kernel knows."""
+    return tuple.__new__(View, (tensor, ()))
+
+
 class Requests(NamedTuple):
     """Which queries see which keys. The tensors are int32, with an entry per request.
 
@@ -33,9 +38,7 @@ class Requests(NamedTuple):
     tokens: int
     heads: int
     causal: int
-    rank: int
-    world: int
-    interleave: int
+    shard: tuple[int, int, int] | None  # rank, world and interleave; None compiles them away
 
 
 class Table(NamedTuple):
@@ -68,12 +71,11 @@ class Paged(NamedTuple):
 class Split(NamedTuple):
     """How decode divides its work, and where programs leave results that span several of them.
 
-    `parts` even shares of the keys are each walked by `lanes` programs at once, on different
-    query rows, so that all but one of them find the keys in L2.
+    Even shares of the keys are each walked by `lanes` programs at once, on different query rows,
+    so that all but one of them find the keys in L2.
     """
 
-    parts: int
     lanes: int
+    line_limit: int  # bounds all the work, in tiles; only its type is read, as 32 bits are faster
     rows: int  # to a block, and so to a slot
-    records: Tensor  # int32 [2 * programs, 4]
-    lse: Tensor  # [2 * programs, rows]
+    space: View  # float32: every slot's record, then their LSEs, then their sums

@@ -9,6 +9,7 @@ import triton
 
 _MATRIX = re.compile(r"\b(HMMA|HGMMA|UTCHMMA|v_mfma|v_wmma)")
 _SPILL = re.compile(r"\b(LDL|STL|scratch_load|scratch_store)|Folded (Spill|Reload)")
+_NARROW = re.compile(r"\bLDG\S*\.[US](8|16)\b|(global|buffer)_load_([us](byte|short|8|16)|d16)")
 _LABEL = re.compile(r"^(\.L\w+):")
 _BRANCH = re.compile(r"\b(?:BRA|s_cbranch|s_branch)\S*\s.*?(\.L\w+)")
 
@@ -20,6 +21,7 @@ class Cost(NamedTuple):
     spilled_bytes: int  # per thread
     spills_in_loop: int  # instructions, in the innermost loops around matrix instructions
     matrix_instructions: int
+    narrow_loads: int  # instructions in those loops that read only 8 or 16 bits of global memory
 
     def __str__(self) -> str:
         return (
@@ -43,8 +45,9 @@ def cost_of(name: str, compiled: Any) -> Cost:
     registers, spilled = (int(re.findall(field, usage)[0]) for field in fields)
     lines = code.splitlines()
     products = [i for i, line in enumerate(lines) if _MATRIX.search(line)]
-    in_loop = sum(bool(_SPILL.search(lines[i])) for i in _innermost_loops(lines, products))
-    return Cost(name, compiled.metadata.shared, registers, spilled, in_loop, len(products))
+    loops = [lines[i] for i in _innermost_loops(lines, products)]
+    in_loop, narrow = (sum(map(bool, map(kind.search, loops))) for kind in (_SPILL, _NARROW))
+    return Cost(name, compiled.metadata.shared, registers, spilled, in_loop, len(products), narrow)
 
 
 def _output(*command: str) -> str:
@@ -58,6 +61,9 @@ def _innermost_loops(lines: list[str], around: list[int]) -> set[int]:
     for i, line in enumerate(lines):
         if label := _LABEL.match(line):
             labels[label[1]] = i
+        # A wait that must retry jumps to the kernel's end and back, which makes no loop.
+        elif "TRYWAIT" in "".join(lines[i - 2 : i]):
+            continue
         elif (branch := _BRANCH.search(line)) and branch[1] in labels:
             loops.append(range(labels[branch[1]], i))
     # A loop with a matrix loop inside it only sets that one up.

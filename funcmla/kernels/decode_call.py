@@ -1,16 +1,16 @@
 """What the portable and the Hopper decode kernels are both given, and how they are launched."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from funcmla.kernels.arguments import Paged, Requests, Split, Table, view
+from funcmla.kernels.arguments import Paged, Requests, Split, Table, dense
 from funcmla.kernels.launch import Launch, Launcher
-from funcmla.kernels.portable.combine import combine
+from funcmla.kernels.portable.combine import MOST_PIECES, combine
 from funcmla.kernels.targets import Target
-from funcmla.kernels.tiles import padded
 
 
 class Decode(NamedTuple):
@@ -22,6 +22,7 @@ class Decode(NamedTuple):
     scale: float
     rows: int  # a typical request's tokens × heads
     dtype: torch.dtype
+    empty: Callable[..., Tensor] = torch.empty  # a replay repeats only the allocations made with it
 
 
 @cache
@@ -36,40 +37,47 @@ def _lanes(blocks: int, programs: int) -> int:
     return max(range(1, min(blocks, programs, 8) + 1), key=usefulness)
 
 
+@cache
+def _combine_options(target: Target) -> dict[str, int]:
+    options = {"num_warps": 4, "num_stages": 1}
+    # With 64 registers, all of its programs start at once.
+    return options | {"launch_pdl": True, "maxnreg": 64} if target.capability >= 90 else options
+
+
 def launch_split(
     launch: Launcher, target: Target, call: Decode, decode: Launch
 ) -> tuple[Tensor, Tensor]:
-    """Adds the shared arguments to a decode kernel's own, runs it, and then `combine`."""
-    requests, latent, rows = call.requests, call.cache.latent, decode.arguments["ROWS"]
-    lanes = _lanes(-(-call.rows // rows), decode.grid[0])
-    programs = decode.grid[0] // lanes * lanes
-    out = call.q_latent.new_empty((requests.tokens, requests.heads, latent), dtype=call.dtype)
-    lse = out.new_empty((requests.tokens, requests.heads), dtype=torch.float32)
-    records = lse.new_empty((2 * programs, 4), dtype=torch.int32)
+    """Adds the shared arguments to a decode kernel's own, runs it, and then `combine`.
+
+    `decode.grid` is how many programs fit the GPU, and into how many each one's columns are cut.
+    """
+    kernel, (programs, across), arguments, options = decode
+    requests, latent, rows = call.requests, call.cache.latent, arguments["ROWS"]
+    tokens, heads, device = requests.tokens, requests.heads, call.q_latent.device
+    lanes = _lanes(-(-call.rows // rows), programs)
+    parts = min(programs // lanes, MOST_PIECES)
+    items = tokens * heads // rows + requests.size + parts
+    line_limit = 2**30 if items * (call.table.capacity // 16 + parts + 4) < 2**30 else 2**62
+    out = call.empty(tokens, heads, latent, dtype=call.dtype, device=device)
+    lse = call.empty(tokens, heads, dtype=torch.float32, device=device)
+    floats = 2 * parts * lanes * (16 + rows + rows * latent)
+    space = dense(call.empty(floats, dtype=torch.float32, device=device))
     results = {
-        "split": Split(
-            programs // lanes, lanes, rows, records, lse.new_empty((2 * programs, rows))
-        ),
-        "partial": view(lse.new_empty((2 * programs * rows, latent))),
-        "out": view(out),
+        "split": Split(lanes, line_limit, rows, space),
+        "out": dense(out),
         "lse": lse,
         "LATENT": latent,
     }
     inputs = {
-        "q_latent": view(call.q_latent),
-        "q_rope": view(call.q_rope),
         "requests": requests,
         "table": call.table,
         "scale": call.scale,
         "ROPE": call.cache.rope,
         "PAGE": call.cache.pages.shape[1],
     }
-    arguments = decode.arguments | inputs | results
-    launch(Launch(decode.kernel, (programs, decode.grid[1]), arguments, decode.options))
-    helpers = -(-min(rows, call.rows) // 8)
-    # From sm_90 on, a kernel can be launched while the one that it waits for is still running.
-    early = {"launch_pdl": True} if target.capability >= 90 else {}
-    arguments = results | {"COLUMNS": padded(latent), "EARLY": bool(early)}
-    options = {"num_warps": 4, "num_stages": 1} | early
-    launch(Launch(combine, (2 * programs, helpers), arguments, options))
+    launch(Launch(kernel, (lanes * across, parts), arguments | inputs | results, options))
+    helpers = min(2 * -(-min(rows, call.rows) // 8), 8)
+    options = _combine_options(target)
+    results["EARLY"] = "launch_pdl" in options
+    launch(Launch(combine, (lanes * helpers, parts), results, options))
     return out, lse

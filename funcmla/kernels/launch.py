@@ -146,6 +146,11 @@ def run(launch: Launch, device: torch.device) -> None:
     loaded.start(x, y, index, [*map(arguments.__getitem__, kernel.arg_names)])
 
 
+def already_loaded(launch: Launch, device: int) -> Loaded | None:
+    """The kernel that `run` would start, unless it would have to compile or interpret."""
+    return _loaded.get((device, launch.variant))
+
+
 def _load(launch: Launch) -> Loaded:
     with _compiling:
         try:

@@ -7,8 +7,11 @@ that is not as expected, or while a profiler listens, it makes the public launch
 import copy
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 import triton
 from triton import knobs
 
@@ -26,15 +29,44 @@ class Encoder:
 
     def __init__(self, encode: Callable[[Any], list[Any]]) -> None:
         self.encode = encode
-        self.known: dict[tuple[Any, ...], list[Any]] = {}
+        self.known: dict[tuple[int, tuple[Any, ...]], list[Any]] = {}
 
     def __call__(self, descriptor: Any) -> list[Any]:
-        key = descriptor.base.data_ptr(), descriptor.padding, *descriptor.shape, *descriptor.strides
+        key = descriptor.base.data_ptr(), _layout(descriptor)
         if (found := self.known.get(key)) is None:
             if len(self.known) >= MAX_ENCODED:
                 self.known.clear()
             found = self.known[key] = self.encode(descriptor)
         return found
+
+    def following(self, descriptor: Any, at: int, offset: int) -> Callable[[list[Any]], Any]:
+        """Encodes `descriptor` as if it began at `addresses[at] + offset`. It holds no tensor.
+
+        The function gives an encoding's first item, as the others do not depend on the address.
+        """
+        known, kind, fields = self.known, type(descriptor), vars(descriptor) | {"base": None}
+        layout = _layout(descriptor)
+
+        def encode(addresses: list[Any]) -> Any:
+            address = addresses[at] + offset
+            if (found := known.get((address, layout))) is None:
+                moved = object.__new__(kind)
+                vars(moved).update(fields, base=SimpleNamespace(data_ptr=lambda: address))
+                found = self(moved)
+            return found[0]
+
+        return encode
+
+
+def _layout(descriptor: Any) -> tuple[Any, ...]:
+    return descriptor.padding, *descriptor.shape, *descriptor.strides
+
+
+def is_hooked() -> bool:
+    """Whether something, such as a profiler, listens to Triton's launches."""
+    before, after = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    # A hook is added to one of Triton's chains of them, or takes the chain's place.
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
 class Loaded:
@@ -49,21 +81,24 @@ class Loaded:
         if KNOWN_RELEASE:
             self.launcher, self.encoders = _without_encoding(compiled, example)
 
+    @property
+    def takes_addresses(self) -> bool:
+        """Whether `launcher` is known to take an integer in the place of a tensor."""
+        return self.launcher is not None and self.compiled.metadata.target.backend == "cuda"
+
     def start(self, x: int, y: int, device: int, values: list[Any]) -> None:
         """Launches a grid on the current stream of `device`, which is current. Uses `values` up."""
-        compiled, hooks = self.compiled, knobs.runtime
-        before, after = hooks.launch_enter_hook, hooks.launch_exit_hook
-        # A hook is added to one of Triton's chains of them, or takes the chain's place.
-        hooked = getattr(before, "calls", before) or getattr(after, "calls", after)
-        if hooked or self.launcher is None:
-            compiled[x, y, 1](*values)
+        if self.launcher is None or is_hooked():
+            self.compiled[x, y, 1](*values)
             return
         for at, encoder in self.encoders:
             values[at : at + 1] = encoder(values[at])
-        function, metadata = compiled.function, compiled.packed_metadata
-        self.launcher(
-            x, y, 1, self.current_stream(device), function, metadata, None, None, None, *values
-        )
+        self.launcher(*self.preamble(x, y, self.current_stream(device)), *values)
+
+    def preamble(self, x: int, y: int, stream: Any) -> tuple[Any, ...]:
+        """What `launcher` takes ahead of the values, once `encoders` have expanded those."""
+        compiled = self.compiled
+        return x, y, 1, stream, compiled.function, compiled.packed_metadata, None, None, None
 
 
 def _without_encoding(
@@ -91,9 +126,13 @@ def _without_encoding(
     if not inspect.isbuiltin(unwrapped):
         return launcher, []
 
-    def encoder(form: Any) -> Encoder:
-        return Encoder(lambda descriptor: encode(descriptor, form, *unread))
+    def encoded(form: Any, descriptor: Any) -> Any:
+        # Encoding needs a context, which a new thread gets at its first call to CUDA.
+        if torch.cuda.is_initialized():
+            torch.cuda.is_current_stream_capturing()
+        return encode(descriptor, form, *unread)
 
+    encoders = [Encoder(partial(encoded, form)) for form in formats]
     launcher = copy.copy(launcher)
     launcher.launch = unwrapped
-    return launcher, [*zip(places, map(encoder, formats), strict=True)][::-1]
+    return launcher, [*zip(places, encoders, strict=True)][::-1]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcmla.kernels.arguments import Requests, view
+from funcmla.kernels.arguments import Requests, dense
 from funcmla.kernels.device.prefill_work import Packed
 
 # About half of a data-centre GPU's L2.
@@ -29,7 +29,7 @@ class Prefill(NamedTuple):
 
 def programs(call: Prefill, rows: int) -> int:
     requests = call.requests
-    return (requests.tokens // rows + requests.size + 1) * requests.heads
+    return (-(-requests.tokens // rows) + requests.size) * requests.heads
 
 
 def shared_arguments(call: Prefill) -> tuple[dict[str, Any], tuple[Tensor, Tensor]]:
@@ -54,8 +54,8 @@ def shared_arguments(call: Prefill) -> tuple[dict[str, Any], tuple[Tensor, Tenso
     arguments = {
         "requests": requests,
         "packed": Packed(call.key_start, keys, band, *sharing),
-        "out": view(out),
-        "wide": view(wide),
+        "out": dense(out),
+        "wide": dense(wide),
         "lse": lse,
         "resumes": int(call.carry is not None),
         "stays_wide": int(stays_wide),

@@ -67,7 +67,7 @@ TILES = {
     ),
     "sm_86": _SMALL_NVIDIA,
     "sm_89": _SMALL_NVIDIA,
-    "sm_90": _LARGE_NVIDIA,
+    "sm_90": _LARGE_NVIDIA._replace(decode=(*_LARGE_NVIDIA.decode, Tile(64, 64, 8, 2))),
     "sm_100": _LARGE_NVIDIA,
     "sm_120": _SMALL_NVIDIA,
     "interpreter": Tiles((Tile(32, 64, 4, 1),), (Tile(32, 64, 4, 1),), Tile(64, 64, 4, 1)),
@@ -77,6 +77,12 @@ UNKNOWN = Tiles((Tile(16, 32, 4, 2),), (Tile(16, 32, 4, 2),), Tile(64, 32, 4, 2)
 # Exact float32 products do not use NVIDIA's matrix units, and need both operands in registers.
 _STREAMED = (Tile(16, 32, 4, 1, per_core=2, streamed=128),)
 FLOAT32 = Tiles(_STREAMED, _STREAMED, Tile(32, 16, 4, 1))
+# The Hopper kernel for float8, in which each warp takes 16 keys.
+HOPPER_FLOAT8 = (
+    Tile(16, 64, 4, 2, per_core=2),
+    Tile(32, 64, 4, 2, per_core=2),
+    Tile(64, 128, 8, 2),
+)
 
 
 def padded(width: int) -> int:
@@ -108,13 +114,20 @@ def _smaller(tile: Tile) -> Tile | None:
     return tile._replace(stages=1) if tile.stages > 1 else None
 
 
+def _holding(heads: int, choices: tuple[Tile, ...]) -> Tile:
+    return next((tile for tile in choices if tile.rows >= heads), choices[-1])
+
+
+def float8_tile(heads: int) -> Tile:
+    return _holding(heads, HOPPER_FLOAT8)
+
+
 @cache
 def decode_tile(
     target: Target, heads: int, latent: int, rope: int, itemsize: int, float8: bool
 ) -> Tile:
     table, width = _table(target, itemsize), padded(latent) + padded(rope)
-    choices = table.float8 if float8 else table.decode
-    first = next((tile for tile in choices if tile.rows >= heads), choices[-1])
+    first = _holding(heads, table.float8 if float8 else table.decode)
     if first.streamed or (table is not UNKNOWN and width <= 576):
         return first._replace(streamed=min(first.streamed, padded(latent)))
     tile: Tile | None = first

@@ -17,6 +17,9 @@ from funcmla.core.state import State
 class Absorb(Expression):
     f: Expression
 
+    def evaluate(self, ops: Primitives, call: Call) -> State:
+        return self.f.evaluate(ops, call) if call.weights is None else super().evaluate(ops, call)
+
     def check(self, ops: Primitives, call: Call) -> None:
         q, cache, batch, weights, _ = call
         self.f.check(ops, call if weights is None else Call(q, cache, batch, None))

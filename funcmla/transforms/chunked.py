@@ -33,10 +33,7 @@ class Chunked(Expression):
             self.f.check(ops, call.on(batch))
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
-        chunks = self._chunks(call)
-        if len(chunks) == 1 and chunks[0][1] == slice(0, call.out_shape[0]):
-            return self.f.run(ops, call.on(chunks[0][0]), carry, dtype)
-        state = carry or empty_state(call.out_shape, wide(dtype), call.device)
+        chunks, every_token, state = self._chunks(call), slice(0, call.out_shape[0]), carry
         calls = (call.narrowed(*chunk) for chunk in chunks)
         started = (c._replace(prefetched=self.f.prefetch(ops, c)) for c in calls)
         upcoming = next(started, None)
@@ -45,8 +42,13 @@ class Chunked(Expression):
             current = upcoming
             assert current is not None
             upcoming = next(started, None)
-            state = self._fold_in(ops, current, state, tokens)
-        return ops.finish(state, None, dtype)
+            if tokens == every_token:
+                # The state is replaced whole, so the first needs no zeros and the last no cast.
+                state = self.f.run(ops, current, state, wide(dtype) if upcoming else dtype)
+            else:
+                state = state or empty_state(call.out_shape, wide(dtype), call.device)
+                state = self._fold_in(ops, current, state, tokens)
+        return ops.finish(state or empty_state(call.out_shape, dtype, call.device), None, dtype)
 
     def _fold_in(self, ops: Primitives, chunk: Call, state: State, tokens: slice) -> State:
         before = rows_of(state, tokens)

@@ -16,28 +16,10 @@ from funcmla.core.lengths import HostLengths, memoised, upload
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import concatenate
 from funcmla.core.state import State, rows_of
+from funcmla.transforms.cheaper import AbsorbingIsCheaper
 
 Rule = Callable[[int, int], bool]
-Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
-
-
-class FewerFlops(NamedTuple):
-    """The default rule: whether absorbing costs no more arithmetic than expanding.
-
-    It takes all the requests at once, as floats, because products of lengths overflow 64 bits.
-    """
-
-    latent: int
-    nope: int
-    value: int
-
-    def __call__(self, query_len: Floats, seq_len: Floats) -> Mask:
-        # The rope term costs the same either way, so it is left out.
-        pairs = query_len * seq_len - query_len * (query_len - 1) / 2
-        projection = self.latent * (self.nope + self.value)
-        absorbed = query_len * projection + pairs * 2 * self.latent
-        return absorbed <= seq_len * projection + pairs * (self.nope + self.value)
 
 
 class Side(NamedTuple):
@@ -56,6 +38,11 @@ class Route(Expression):
     absorbed: Expression
     expanded: Expression
     rule: Rule | None
+
+    def evaluate(self, ops: Primitives, call: Call) -> State:
+        if call.weights is None:
+            return self.absorbed.evaluate(ops, call)
+        return super().evaluate(ops, call)
 
     def check(self, ops: Primitives, call: Call) -> None:
         if (split := self._split(call)) is None:
@@ -87,28 +74,27 @@ class Route(Expression):
         batch, weights = call.batch, call.weights
         if weights is None or not isinstance(lengths := batch._lengths, HostLengths):
             return None
-        rule = self.rule or FewerFlops(
-            call.cache.latent_dim, weights.uk.shape[1], weights.uv.shape[1]
-        )
+        (heads, nope, latent), rope = weights.uk.shape, call.cache.rope_dim
+        rule = self.rule or AbsorbingIsCheaper(heads, latent, rope, nope, weights.uv.shape[1])
         return memoised(batch, ("route", rule), lambda: _split(batch, lengths, rule))
 
     def __repr__(self) -> str:
         return spell("route", self.absorbed, self.expanded, rule=self.rule)
 
 
-def _absorbed(lengths: HostLengths, rule: Rule | FewerFlops) -> Mask:
+def _absorbed(lengths: HostLengths, rule: Rule | AbsorbingIsCheaper) -> Mask:
     """The rule's verdict on each request. Those without tokens are not put to it."""
     active = lengths.query_lens > 0
     query_lens, seq_lens = lengths.query_lens[active], lengths.seq_lens[active]
     verdicts = np.zeros(lengths.count, bool)
-    if isinstance(rule, FewerFlops):
+    if isinstance(rule, AbsorbingIsCheaper):
         verdicts[active] = rule(query_lens.astype(np.float64), seq_lens.astype(np.float64))
     else:
         verdicts[active] = [*map(bool, map(rule, query_lens.tolist(), seq_lens.tolist()))]
     return verdicts
 
 
-def _split(batch: Batch, lengths: HostLengths, rule: Rule | FewerFlops) -> Split:
+def _split(batch: Batch, lengths: HostLengths, rule: Rule | AbsorbingIsCheaper) -> Split:
     absorbed = _absorbed(lengths, rule)
     members = {True: absorbed, False: (lengths.query_lens > 0) & ~absorbed}
     # From each side's first token to its last, which may take in some of the other side's.

@@ -4,6 +4,7 @@ An item is one request's keys against `lanes` blocks of its query rows. Items ar
 each as long as its key tiles plus a start-up cost, and that line is cut into equal shares. A
 program walks its share a piece at a time. It writes a whole item straight to the output; at most
 two of its pieces are parts of items, and those go to its two slots for `combine` to merge.
+The grid's second axis is the share.
 """
 
 from typing import Any, NamedTuple
@@ -11,10 +12,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from funcmla.kernels.device.requests import ceil_div, query_range, sight_in_table
+from funcmla.kernels.device.requests import ceil_div, load_start, query_range, sight_in_table
 
 START_UP = tl.constexpr(2)  # in tiles: loading an item's queries and storing its result
-SPLITTING = tl.constexpr(6)  # in tiles: what partial results and their merging cost a call
+SPLITTING = tl.constexpr(8)  # in tiles: what partial results and their merging cost a call
 
 
 class Walk(NamedTuple):
@@ -23,6 +24,7 @@ class Walk(NamedTuple):
     at: Any
     request: Any
     group: Any
+    lane: Any
     share: Any
     total: Any
     padded: Any  # if not 0, every item is this long
@@ -57,91 +59,127 @@ def _span(tiles, padded):
 
 @triton.jit
 def _record(split, slot):
-    return split.records + 4 * slot
+    return split.space.base.to(tl.pointer_type(tl.int32)) + 4 * slot
 
 
 @triton.jit
-def _cut(requests, table, split, probes, ROWS: tl.constexpr, KEYS: tl.constexpr):
+def slot_lses(split):
+    """[slots, split.rows]"""
+    return split.space.base + 8 * split.lanes * tl.num_programs(1)
+
+
+@triton.jit
+def slot_sums(split):
+    """[slots, split.rows, latent], from a multiple of 128 bytes on."""
+    return split.space.base + tl.num_programs(1) * split.lanes * (split.rows // 16 + 1) * 32
+
+
+@triton.jit
+def _first_slot(split, lane):
+    return 2 * (tl.program_id(1) * split.lanes + lane)
+
+
+@triton.jit
+def _sizes(requests, request, table, split, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    _, _, _, groups, tiles = _measure(requests, request, table, split, ROWS, KEYS)
+    return groups.to(split.line_limit.dtype), tl.where(groups > 0, tiles, 0)
+
+
+@triton.jit
+def _cut(items, tiles, longest):
     """The length of a share, of the line, and that to which every item is padded."""
-    items, longest = tl.program_id(0) * 0, tl.program_id(0) * 0
-    total = items.to(tl.int64)
-    for first in range(0, requests.size + 1, probes.shape[0]):
-        _, _, _, groups, tiles = _measure(requests, first + probes, table, split, ROWS, KEYS)
-        total, items = total + tl.sum(groups.to(tl.int64) * tiles, 0), items + tl.sum(groups, 0)
-        longest = tl.maximum(longest, tl.max(tl.where(groups > 0, tiles, 0), 0))
-    total += items.to(tl.int64) * START_UP
-    share = tl.maximum(ceil_div(total, split.parts), 1)
+    parts, total = tl.num_programs(1), tiles + items * START_UP
+    share = tl.maximum(ceil_div(total, parts), 1)
     # Items of about one length are cheaper to pad, so that no share straddles two of them.
-    cuts = tl.maximum(split.parts // tl.maximum(items, 1), 1)
-    in_turn = ceil_div(items, split.parts).to(tl.int64)
-    aligned = in_turn * ceil_div(longest, cuts)
-    pad = (items > 0) & (
-        aligned + in_turn * START_UP <= share + tl.where(cuts == 1, SPLITTING, START_UP)
-    )
-    span = ceil_div(longest, cuts) * cuts
+    cuts, in_turn = tl.maximum(parts // tl.maximum(items, 1), 1), ceil_div(items, parts)
+    each = ceil_div(longest, cuts)
+    allowed = share + tl.where(cuts == 1, SPLITTING, START_UP)
+    pad = (items > 0) & (in_turn * (each + START_UP) <= allowed)
     return (
-        tl.where(pad, aligned, share),
-        tl.where(pad, items.to(tl.int64) * span, total),
-        tl.where(pad, span, 0),
+        tl.where(pad, in_turn * each, share),
+        tl.where(pad, items * each * cuts, total),
+        tl.where(pad, each * cuts, 0),
     )
 
 
 @triton.jit
-def begin_walk(requests, table, split, probes, ROWS: tl.constexpr, KEYS: tl.constexpr):
-    """Finds the item in which this program's share begins. `probes` is an arange."""
-    program = tl.program_id(0)
-    tl.store(_record(split, 2 * program) + 3, 0)
-    tl.store(_record(split, 2 * program + 1) + 3, 0)
-    share, total, padded = _cut(requests, table, split, probes, ROWS, KEYS)
-    begin = program // split.lanes * share
-    request, first, at = program * 0, program * 0, share * 0
-    while (request == first) & (first <= requests.size):
-        _, _, _, groups, tiles = _measure(requests, first + probes, table, split, ROWS, KEYS)
-        costs = groups.to(tl.int64) * _span(tiles, padded)
-        before = at + tl.cumsum(costs, 0) <= begin
-        at += tl.sum(tl.where(before, costs, 0), 0)
-        request += tl.sum(before.to(tl.int32), 0)
-        first += probes.shape[0]
-    _, _, _, _, tiles = _measure(requests, request, table, split, ROWS, KEYS)
-    span = _span(tiles, padded)
-    group = (begin - at) // span
-    return Walk(at + group * span, request, group.to(tl.int32), share, total, padded)
+def _search(groups, spans, probes, at, begin):
+    """Of requests laid from `at`: how many end by `begin`, where, and the next one's span."""
+    ends = at + tl.cumsum(groups * spans, 0)
+    passed = tl.sum((ends <= begin).to(tl.int32), 0)
+    span = tl.max(tl.where(probes == passed, spans, 1), 0)
+    return passed, tl.max(tl.where(ends <= begin, ends, at), 0), span
 
 
 @triton.jit
-def walking(walk, requests, split):
-    end = tl.minimum((tl.program_id(0) // split.lanes + 1) * walk.share, walk.total)
+def begin_walk(requests, table, split, lane, probes, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """Finds the item in which this program's share begins. `probes` is an arange.
+
+    Every call waits for this before it reads a key, so a small batch is measured only once.
+    """
+    STEP: tl.constexpr = probes.shape[0]
+    padding_from = load_start(requests.query_start, requests.size, requests.size, requests.tokens)
+    groups, tiles = _sizes(requests, probes, table, split, ROWS, KEYS)
+    count = requests.size + (padding_from < requests.tokens).to(tl.int32)
+    items, total, longest = tl.sum(groups, 0), tl.sum(groups * tiles, 0), tl.max(tiles, 0)
+    for first in range(STEP, count, STEP):
+        more, lengths = _sizes(requests, first + probes, table, split, ROWS, KEYS)
+        items, total = items + tl.sum(more, 0), total + tl.sum(more * lengths, 0)
+        longest = tl.maximum(longest, tl.max(lengths, 0))
+    share, total, padded = _cut(items, total, longest)
+    begin = tl.program_id(1) * share
+    request, at, span = _search(groups, _span(tiles, padded), probes, share * 0, begin)
+    searched = request * 0 + STEP
+    while (request == searched) & (searched < count):
+        groups, tiles = _sizes(requests, searched + probes, table, split, ROWS, KEYS)
+        passed, at, span = _search(groups, _span(tiles, padded), probes, at, begin)
+        request, searched = request + passed, searched + STEP
+    group = (begin - at) // span
+    tl.store(_record(split, _first_slot(split, lane)) + 3, 0)
+    tl.store(_record(split, _first_slot(split, lane) + 1) + 3, 0)
+    return Walk(at + group * span, request, group.to(tl.int32), lane, share, total, padded)
+
+
+@triton.jit
+def walking(walk, requests):
+    end = tl.minimum((tl.program_id(1) + 1) * walk.share, walk.total)
     return (walk.at < end) & (walk.request <= requests.size)
 
 
 @triton.jit
 def next_piece(walk, requests, table, split, ROWS: tl.constexpr, KEYS: tl.constexpr):
-    """The part of the walk's item that lies in this program's share, and the walk after it."""
-    program = tl.program_id(0)
+    """The part of the walk's item in this program's share, the item's extent, and the next walk."""
     start, stop, sight, groups, tiles = _measure(requests, walk.request, table, split, ROWS, KEYS)
-    first_row = start * requests.heads + (walk.group * split.lanes + program % split.lanes) * ROWS
+    first_row = start * requests.heads + (walk.group * split.lanes + walk.lane) * ROWS
     rows = tl.minimum(stop * requests.heads - first_row, ROWS)
 
     tile_zero = walk.at + tl.where(walk.padded > 0, 0, START_UP)
-    begin = program // split.lanes * walk.share - tile_zero
+    begin = tl.program_id(1) * walk.share - tile_zero
     first_tile = tl.maximum(begin, 0).to(tl.int32)
     last_tile = tl.minimum(begin + walk.share, tiles).to(tl.int32)
     count = tl.where(rows > 0, tl.maximum(last_tile - first_tile, 0), 0)
-    slot = tl.where(count == tiles, -1, 2 * program + (first_tile == 0).to(tl.int32))
-    if (count > 0) & (slot >= 0):
-        first_part = tile_zero // walk.share
-        pieces = (tile_zero + tiles - 1) // walk.share - first_part + 1
-        tl.store(_record(split, slot), first_row)
-        tl.store(_record(split, slot) + 1, rows)
-        tl.store(_record(split, slot) + 2, first_part.to(tl.int32))
-        tl.store(_record(split, slot) + 3, pieces.to(tl.int32))
+    slot = _first_slot(split, walk.lane) + (first_tile == 0).to(tl.int32)
+    slot = tl.where(count == tiles, -1, slot)
 
     first_key = (sight.key_from // KEYS + first_tile) * KEYS
     piece = Piece(walk.request, first_row, rows, first_key, count, slot, sight)
     more = walk.group + 1 < groups
     at = walk.at + tl.where(groups > 0, _span(tiles, walk.padded), 0)
     request, group = walk.request + tl.where(more, 0, 1), tl.where(more, walk.group + 1, 0)
-    return piece, Walk(at, request, group, walk.share, walk.total, walk.padded)
+    after = Walk(at, request, group, walk.lane, walk.share, walk.total, walk.padded)
+    return piece, (tile_zero, tile_zero + tiles - 1), after
+
+
+@triton.jit
+def write_record(split, walk, piece, extent):
+    """Tells `combine` of a piece that has tiles."""
+    if piece.slot >= 0:
+        first_part, last_part = extent[0] // walk.share, extent[1] // walk.share
+        record = _record(split, piece.slot)
+        tl.store(record, piece.first_row)
+        tl.store(record + 1, piece.rows)
+        tl.store(record + 2, first_part.to(tl.int32))
+        tl.store(record + 3, (last_part - first_part + 1).to(tl.int32))
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import triton.language as tl
 from funcmla.kernels.device.requests import (
     MAX_LENGTH,
     Sight,
+    ceil_div,
     clamp,
     load_length,
     local_len,
@@ -42,11 +43,15 @@ class Block(NamedTuple):
 
 
 @triton.jit
-def find_block(requests, packed, probes, ROWS: tl.constexpr):
-    """Programs go a band of heads at a time, and within it from the last query, which sees most."""
-    slots = requests.tokens // ROWS + requests.size + 1
-    band, rest = tl.program_id(0) // (slots * packed.band), tl.program_id(0) % (slots * packed.band)
-    head, slot = band * packed.band + rest % packed.band, slots - 1 - rest // packed.band
+def find_block(requests, packed, number, probes, ROWS: tl.constexpr):
+    """Blocks go a band of heads at a time, and within it from the last query, which sees most.
+
+    The last slot can hold only padding, so it goes after the others.
+    """
+    slots = ceil_div(requests.tokens, ROWS) + requests.size
+    band, rest = number // (slots * packed.band), number % (slots * packed.band)
+    head, slot = band * packed.band + rest % packed.band, slots - 2 - rest // packed.band
+    slot = tl.where(slot < 0, slots - 1, slot)
     request, first, stop = locate_block(
         requests.query_start, requests.size, requests.tokens, slot, probes, ROWS
     )

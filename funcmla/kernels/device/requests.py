@@ -33,15 +33,19 @@ def ceil_div(x, y):
 @triton.jit
 def local_len(requests, n):
     """How many of the first n positions this rank stores."""
-    cycle = requests.world * requests.interleave
-    rest = clamp(n % cycle - requests.rank * requests.interleave, 0, requests.interleave)
-    return n // cycle * requests.interleave + rest
+    if requests.shard is not None:
+        rank, world, interleave = requests.shard
+        cycle = world * interleave
+        n = n // cycle * interleave + clamp(n % cycle - rank * interleave, 0, interleave)
+    return n
 
 
 @triton.jit
 def global_position(requests, local):
-    run = local // requests.interleave * requests.world + requests.rank
-    return run * requests.interleave + local % requests.interleave
+    if requests.shard is not None:
+        rank, world, interleave = requests.shard
+        local = (local // interleave * world + rank) * interleave + local % interleave
+    return local
 
 
 @triton.jit

@@ -1,94 +1,114 @@
 """Merging the pieces of the items that decode split over several programs.
 
-Each of an item's n slots merges 1/n of its output, so the work is even for any lengths.
+Each of an item's n slots merges 1/n of its output, so the work is even for any lengths. This
+kernel's time is all latency, so a program reads all n pieces at once, in a tile shaped for n.
 """
 
 import triton
 import triton.language as tl
 
-from funcmla.kernels.device.decode_work import read_record, slot_of_piece
+from funcmla.kernels.device.chaining import wait_for_previous_kernel
+from funcmla.kernels.device.decode_work import read_record, slot_lses, slot_of_piece, slot_sums
 from funcmla.kernels.device.requests import ceil_div
-from funcmla.kernels.device.rows import store_rows, within
-from funcmla.kernels.device.softmax import FLOOR, merge_pair
+from funcmla.kernels.device.rows import store_rows
+from funcmla.kernels.device.softmax import FLOOR, LOG2_E
 
-ELEMENTS = tl.constexpr(2048)
+ELEMENTS = tl.constexpr(4096)  # that a program reads at once
+MOST_PIECES = 512
 
 
 @triton.jit
-def _my_share(split, record, count):
-    """The run of an item's `count` units of work that falls to this program."""
+def _tasks(share):
+    """The first of an item's tasks that falls to this program, and the step to its next."""
+    record, _, helper, helpers = share
     _, _, first_part, pieces = record
-    each = ceil_div(count, pieces * tl.num_programs(1))
-    piece = tl.program_id(0) // 2 // split.lanes - first_part
-    first = (piece * tl.num_programs(1) + tl.program_id(1)) * each
-    return first, tl.minimum(first + each, count)
+    return tl.program_id(1) - first_part + helper * pieces, helpers * pieces
 
 
 @triton.jit
-def _load_pieces(split, partial, record, piece, row, live, columns, LATENT: tl.constexpr):
-    """Several rows of one piece, or one row of several."""
-    _, _, first_part, pieces = record
-    slot = slot_of_piece(split, first_part, tl.program_id(0) // 2 % split.lanes, piece)
-    source, live = slot * split.rows + row, live & (piece < pieces)
-    at = partial.base + source[:, None] * LATENT + columns[None, :]
-    values = tl.load(at, within(live, columns, LATENT), 0.0)
-    return values, tl.load(split.lse + source, live, -float("inf"))
+def _load(results, share, piece, row, columns, LATENT: tl.constexpr):
+    """Several rows of one piece, or one row of several. Past the last piece, LSEs are -inf."""
+    split = results[0]
+    _, rows, first_part, pieces = share[0]
+    slot = slot_of_piece(split, first_part, share[1], tl.minimum(piece, pieces - 1))
+    source = slot * split.rows + tl.minimum(row, rows - 1)
+    at = slot_sums(split) + (source[:, None] * LATENT + columns[None, :])
+    values = (
+        tl.load(at) if LATENT % columns.shape[0] == 0 else tl.load(at, columns[None, :] < LATENT)
+    )
+    return values, tl.where(piece < pieces, tl.load(slot_lses(split) + source), -float("inf"))
 
 
 @triton.jit
-def _merge_few(split, partial, out, lse, record, LATENT: tl.constexpr, COLUMNS: tl.constexpr):
-    """Whole rows, a piece after another."""
-    STEP: tl.constexpr = max(ELEMENTS // COLUMNS, 1)
-    first_row, rows, _, pieces = record
-    first, stop = _my_share(split, record, rows)
-    columns = tl.arange(0, COLUMNS)
-    for at in range(first, stop, STEP):
-        row = at + tl.arange(0, STEP)
-        live = row < stop
-        result, row_lse = _load_pieces(split, partial, record, at * 0, row, live, columns, LATENT)
-        for piece in range(1, pieces):
-            other = _load_pieces(split, partial, record, piece, row, live, columns, LATENT)
-            result, row_lse = merge_pair(result, row_lse, other[0], other[1])
-        store_rows(out.base, first_row + row, live, columns, result, LATENT)
-        tl.store(lse + first_row + row, row_lse, live)
+def _merge_few(results, share, LATENT: tl.constexpr, PIECES: tl.constexpr):
+    """Several rows at a time."""
+    STRIP: tl.constexpr = 512
+    STRIPS: tl.constexpr = (LATENT + STRIP - 1) // STRIP
+    ROWS: tl.constexpr = ELEMENTS // STRIP // PIECES
+    _, out, lse = results
+    first_row, rows, _, _ = share[0]
+    first, step = _tasks(share)
+    for task in tl.range(first, ceil_div(rows, ROWS) * STRIPS, step, disable_licm=True):
+        row = tl.arange(0, ROWS) + task // STRIPS * ROWS
+        columns = tl.arange(0, STRIP) + task % STRIPS * STRIP
+        loaded, top, total, sums = (), FLOOR, 0.0, 0.0
+        for piece in tl.static_range(PIECES):
+            loaded += (_load(results, share, piece, row, columns, LATENT),)
+            top = tl.maximum(top, loaded[piece][1])
+        for piece in tl.static_range(PIECES):
+            weight = tl.exp2((loaded[piece][1] - top) * LOG2_E)
+            total, sums = total + weight, sums + loaded[piece][0] * weight[:, None]
+        result = sums * tl.where(total == 0, 0.0, 1 / total)[:, None]
+        store_rows(out.base, first_row + row, row < rows, columns, result, LATENT)
+        tl.store(lse + first_row + row, top + tl.log(total), row < rows)
 
 
 @triton.jit
-def _merge_many(split, partial, out, lse, record, LATENT: tl.constexpr, PIECES: tl.constexpr):
-    """A strip of one row's columns, `PIECES` at once."""
+def _merge_many(results, share, LATENT: tl.constexpr, PIECES: tl.constexpr):
+    """A strip of one row at a time."""
     STRIP: tl.constexpr = ELEMENTS // PIECES
-    PER_ROW: tl.constexpr = (LATENT + STRIP - 1) // STRIP
-    first_row, rows, _, pieces = record
-    first, stop = _my_share(split, record, rows * PER_ROW)
-    for strip in range(first, stop):
-        row, columns = strip // PER_ROW, tl.arange(0, STRIP) + strip % PER_ROW * STRIP
-        top, total, sums = tl.full([], FLOOR, tl.float32), 0.0, tl.zeros([STRIP], tl.float32)
-        for at in range(0, pieces, PIECES):
-            piece = at + tl.arange(0, PIECES)
-            values, lses = _load_pieces(
-                split, partial, record, piece, row, pieces > 0, columns, LATENT
-            )
-            new_top = tl.maximum(top, tl.max(lses, 0))
-            weights, shrink = tl.exp(lses - new_top), tl.exp(top - new_top)
-            top, total = new_top, total * shrink + tl.sum(weights, 0)
-            sums = sums * shrink + tl.sum(values * weights[:, None], 0)
-        result = (sums * tl.where(total == 0, 0.0, 1 / total)).to(out.base.dtype.element_ty)
-        at_out = out.base + (first_row + row).to(tl.int64) * LATENT + columns
-        tl.store(at_out, result, columns < LATENT)
-        tl.store(lse + first_row + row, top + tl.log(total), strip % PER_ROW == 0)
+    STRIPS: tl.constexpr = (LATENT + STRIP - 1) // STRIP
+    _, out, lse = results
+    first_row, rows, _, _ = share[0]
+    first, step = _tasks(share)
+    for task in tl.range(first, rows * STRIPS, step, disable_licm=True):
+        row, columns = task // STRIPS, tl.arange(0, STRIP) + task % STRIPS * STRIP
+        values, lses = _load(results, share, tl.arange(0, PIECES), row, columns, LATENT)
+        top = tl.maximum(tl.max(lses, 0), FLOOR)
+        weights = tl.exp2((lses - top) * LOG2_E)
+        total = tl.sum(weights, 0)
+        result = tl.sum(values * weights[:, None], 0) * tl.where(total == 0, 0.0, 1 / total)
+        at = out.base + (first_row + row).to(tl.int64) * LATENT + columns
+        tl.store(at, result.to(out.base.dtype.element_ty), columns < LATENT)
+        tl.store(lse + first_row + row, top + tl.log(total), task % STRIPS == 0)
 
 
 @triton.jit
-def combine(
-    split, partial, out, lse, LATENT: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr
-):
+def _merge_any(results, share, LATENT: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr):
+    """Bisects between 2^LOW and 2^HIGH pieces, as each jump misses the instruction cache."""
+    MIDDLE: tl.constexpr = (LOW + HIGH) // 2
+    if LOW == HIGH and LOW < 3:
+        _merge_few(results, share, LATENT, 1 << LOW)
+    elif LOW == HIGH:
+        _merge_many(results, share, LATENT, 1 << LOW)
+    elif share[0][3] <= 1 << MIDDLE:
+        _merge_any(results, share, LATENT, LOW, MIDDLE)
+    else:
+        _merge_any(results, share, LATENT, MIDDLE + 1, HIGH)
+
+
+@triton.jit
+def combine(split, out, lse, LATENT: tl.constexpr, EARLY: tl.constexpr):
+    """Several helpers stand in for each program of decode. If it used both slots, they halve."""
+    lane, helper = tl.program_id(0) % split.lanes, tl.program_id(0) // split.lanes
+    helpers, slot = tl.num_programs(0) // split.lanes, 2 * (tl.program_id(1) * split.lanes + lane)
     if EARLY:
-        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
-    record = read_record(split, tl.program_id(0))
-    pieces = record[3]
-    if pieces > 32:
-        _merge_many(split, partial, out, lse, record, LATENT, 64)
-    elif pieces > 5:
-        _merge_many(split, partial, out, lse, record, LATENT, 16)
-    elif pieces > 0:
-        _merge_few(split, partial, out, lse, record, LATENT, COLUMNS)
+        wait_for_previous_kernel()
+    first, second = read_record(split, slot), read_record(split, slot + 1)
+    halved = ((first[3] > 0) & (second[3] > 0)).to(tl.int32)
+    record = second
+    if (first[3] > 0) & (helper & halved == 0):
+        record = first
+    if record[3] > 0:
+        share = record, lane, helper >> halved, helpers >> halved
+        _merge_any((split, out, lse), share, LATENT, 1, 9)

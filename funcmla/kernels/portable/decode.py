@@ -4,9 +4,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from funcmla.kernels.arguments import view
+from funcmla.kernels.arguments import View, view
 from funcmla.kernels.decode_call import Decode, launch_split
-from funcmla.kernels.device.decode_work import begin_walk, next_piece, walking
+from funcmla.kernels.device.decode_work import (
+    begin_walk,
+    next_piece,
+    slot_lses,
+    slot_sums,
+    walking,
+    write_record,
+)
 from funcmla.kernels.device.formats import PLAIN, decode, load_scale
 from funcmla.kernels.device.requests import load_page, visible_keys
 from funcmla.kernels.device.rows import load_rows, offsets, store_rows
@@ -41,22 +48,26 @@ def _streamed_scores(
 
 @triton.jit
 def paged_decode(
-    q_latent, q_rope, pages, cache_scale, requests, table, split, partial, out, lse, scale,
+    q_latent, q_rope, pages, cache_scale, requests, table, split, out, lse, scale,
     LATENT: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, FORMAT: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, ROPE_COLUMNS: tl.constexpr,
-    STREAMED: tl.constexpr,
+    STREAMED: tl.constexpr, STRIDE: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = q_latent.base.dtype.element_ty
     stored_scale = 1.0 if FORMAT == PLAIN else load_scale(cache_scale)
     scale *= stored_scale
-    columns = tl.arange(0, COLUMNS) + (tl.program_id(1) * COLUMNS if STREAMED else 0)
-    walk = begin_walk(requests, table, split, tl.arange(0, 256), ROWS, KEYS)
-    while walking(walk, requests, split):
-        piece, walk = next_piece(walk, requests, table, split, ROWS, KEYS)
+    ACROSS: tl.constexpr = (LATENT + COLUMNS - 1) // COLUMNS
+    columns = tl.arange(0, COLUMNS) + tl.program_id(0) % ACROSS * COLUMNS
+    lane = tl.program_id(0) // ACROSS
+    walk = begin_walk(requests, table, split, lane, tl.arange(0, 128), ROWS, KEYS)
+    while walking(walk, requests):
+        piece, extent, walk = next_piece(walk, requests, table, split, ROWS, KEYS)
         if piece.tiles > 0:
+            write_record(split, walk, piece, extent)
             row, q_live = piece.first_row + tl.arange(0, ROWS), tl.arange(0, ROWS) < piece.rows
             token, head = row // requests.heads, row % requests.heads
-            limit = visible_keys(requests, piece.sight, token)
+            key_from, limit = piece.sight.key_from, visible_keys(requests, piece.sight, token)
+            seen = tl.maximum(limit - key_from, 0).to(tl.uint32)
             latent_rows, rope_rows = offsets(q_latent, token, head), offsets(q_rope, token, head)
             if not STREAMED:
                 query = load_rows(q_latent, latent_rows, q_live, columns, LATENT)
@@ -69,32 +80,39 @@ def paged_decode(
             sums = tl.zeros([ROWS, COLUMNS], tl.float32)
             stop = tl.minimum(piece.first_key + piece.tiles * KEYS, piece.sight.key_to)
             page = _pages_at(table, piece, piece.first_key, stop, PAGE, KEYS)
-            for at in range(piece.first_key, stop, KEYS):
+            # Unless the loop starts at 0, Triton 3.9 loses track of alignment and loads single
+            # elements. With many rows, whatever it hoisted out of the loop would be spilled.
+            for done in tl.range(0, stop - piece.first_key, KEYS, disable_licm=ROWS > 32):
+                at = piece.first_key + done
                 key = at + tl.arange(0, KEYS)
-                in_page = tl.arange(0, KEYS) + at % PAGE if PAGE % KEYS == 0 else key % PAGE
-                rows = offsets(pages, page, in_page)
-                live = (key >= piece.sight.key_from) & (key < stop)
+                if PAGE % KEYS == 0 and PAGE * STRIDE < 2**31:
+                    # A tile's rows then differ by constants, which take no registers.
+                    start = page.to(tl.int64) * pages.strides[0] + at % PAGE * STRIDE
+                    tile = View(pages.base + start, pages.strides)
+                    rows = tl.arange(0, KEYS) * STRIDE
+                else:
+                    tile, rows = pages, offsets(pages, page, key % PAGE)
+                live = tl.arange(0, KEYS) < stop - at
                 # The loop carries the next page number, so tile loads never wait for the table.
                 page = _pages_at(table, piece, at + KEYS, stop, PAGE, KEYS)
-                latent = decode(load_rows(pages, rows, live, columns, LATENT), dtype, FORMAT)
+                latent = decode(load_rows(tile, rows, live, columns, LATENT), dtype, FORMAT)
                 scores = tl.zeros([ROWS, KEYS], tl.float32)
                 if STREAMED:
                     scores = _streamed_scores(
-                        scores, q_latent, latent_rows, q_live, pages, rows, live, LATENT, 0, FORMAT
+                        scores, q_latent, latent_rows, q_live, tile, rows, live, LATENT, 0, FORMAT
                     )
                     scores = _streamed_scores(
-                        scores, q_rope, rope_rows, q_live, pages, rows, live, ROPE, LATENT, FORMAT
+                        scores, q_rope, rope_rows, q_live, tile, rows, live, ROPE, LATENT, FORMAT
                     )
                 else:
                     if ROPE:
-                        rope = load_rows(
-                            pages, rows, live, tl.arange(0, ROPE_COLUMNS), ROPE, LATENT
-                        )
+                        rope = load_rows(tile, rows, live, tl.arange(0, ROPE_COLUMNS), ROPE, LATENT)
                         rope = decode(rope, dtype, FORMAT)
                         scores = tl.dot(query_rope, rope.T, scores, input_precision="ieee")
                     scores = tl.dot(query, latent.T, scores, input_precision="ieee")
-                visible = live[None, :] & (key[None, :] < limit[:, None])
-                scores = tl.where(visible, scores, -float("inf"))
+                # As an unsigned number, a key before the first in range is past the last.
+                index = (key - key_from).to(tl.uint32)
+                scores = tl.where(index[None, :] < seen[:, None], scores, -float("inf"))
                 weights, shrink, top, total = softmax_step(scores, scale, top, total)
                 sums = tl.dot(
                     weights.to(dtype), latent, sums * shrink[:, None], input_precision="ieee"
@@ -107,8 +125,8 @@ def paged_decode(
                 tl.store(lse + row, row_lse, q_live)
             else:
                 in_slot = piece.slot * ROWS + tl.arange(0, ROWS)
-                store_rows(partial.base, in_slot, q_live, columns, result, LATENT)
-                tl.store(split.lse + in_slot, row_lse, q_live)
+                store_rows(slot_sums(split), in_slot, q_live, columns, result, LATENT)
+                tl.store(slot_lses(split) + in_slot, row_lse, q_live)
 
 
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:
@@ -117,9 +135,12 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
     tile = decode_tile(target, call.requests.heads, *widths, itemsize, cache.format > 0)
     columns = tile.streamed or padded(cache.latent)
     arguments = {
+        "q_latent": view(call.q_latent),
+        "q_rope": view(call.q_rope),
         "pages": view(cache.pages),
         "cache_scale": cache.scale,
         "FORMAT": cache.format,
+        "STRIDE": cache.pages.stride(1),
         "ROWS": tile.rows,
         "KEYS": tile.keys,
         "COLUMNS": columns,

@@ -56,7 +56,7 @@ def ragged_prefill(
     CONTENT_COLUMNS: tl.constexpr, ROPE_COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    block = find_block(requests, packed, tl.arange(0, 128), ROWS)
+    block = find_block(requests, packed, tl.program_id(0), tl.arange(0, 128), ROWS)
     if has_work(block, resumes, stays_wide):
         token, live = block.first_token + tl.arange(0, ROWS), tl.arange(0, ROWS) < block.rows
         head, limit = block.head, visible_keys(requests, block.sight, token)

@@ -1,0 +1,205 @@
+"""The part of Hopper decode that walks the work and loads, and what it shares with the rest."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from funcmla.kernels.device.decode_work import Piece, next_piece, walking, write_record
+from funcmla.kernels.device.requests import Sight, clamp, load_page
+from funcmla.kernels.device.rows import offsets
+from funcmla.kernels.hopper.descriptors import load_tile
+from funcmla.kernels.hopper.moves import copy_rows, prefetch_bytes, signal_copied
+from funcmla.kernels.hopper.names import (
+    TILE,
+    VECTOR,
+    barriers,
+    coalesced,
+    each_row,
+    threads,
+    wait_until_free,
+)
+from funcmla.kernels.hopper.notes import allocate_notes, read_note, write_note
+
+ROWS = gl.constexpr(64)
+KEYS = gl.constexpr(64)
+HALVES = gl.constexpr(5)
+# The loader is never more than three tiles or three notes ahead of the sums. So rings of these
+# depths, for what is passed once a tile or once a piece, need no barrier to free them.
+TILES = gl.constexpr(3)
+PIECES = gl.constexpr(4)
+
+
+class Shared(NamedTuple):
+    """Buffers in shared memory, each followed by the barriers that say an entry is ready.
+
+    Through `halves` go a piece's left queries, and then the two halves of each of its tiles.
+    """
+
+    halves: Any
+    loaded: Any
+    freed: Any
+    ropes: Any
+    right_queries: Any
+    rope_queries: Any
+    queries_loaded: Any
+    shrinks: Any
+    scored: Any
+    issued: Any  # a tile's scores are under way; this only paces the sums
+    norms: Any
+    summed: Any
+    notes: Any
+
+
+@gluon.jit
+def allocate(dtype: gl.constexpr, LATENT: gl.constexpr):
+    return Shared(
+        gl.allocate_shared_memory(dtype, [HALVES, KEYS, LATENT // 2], TILE),
+        barriers(HALVES),
+        barriers(HALVES),
+        gl.allocate_shared_memory(dtype, [TILES, KEYS, 64], TILE),
+        gl.allocate_shared_memory(dtype, [1, ROWS, LATENT // 2], TILE),
+        gl.allocate_shared_memory(dtype, [1, ROWS, 64], TILE),
+        barriers(1),
+        gl.allocate_shared_memory(gl.float32, [TILES, ROWS], VECTOR),
+        barriers(TILES),
+        barriers(2),
+        gl.allocate_shared_memory(gl.float32, [TILES, ROWS], VECTOR),
+        barriers(TILES),
+        allocate_notes(PIECES),
+    )
+
+
+@gluon.jit
+def holds_both_halves(split, ROW_BYTES: gl.constexpr):
+    """Whether all of a tile's sums wait to run beside the next tile's softmax, or only half.
+
+    With several lanes the products are the limit, so it pays. But it leaves the ring too short to
+    hide DRAM, so the keys must be prefetched, which takes adjacent rows: `ROW_BYTES` is not 0.
+    """
+    return split.lanes > 1 if ROW_BYTES else False
+
+
+@gluon.jit
+def _announce(shared, n, piece):
+    fields = (piece.request, piece.first_row, piece.rows, piece.first_key, piece.tiles, piece.slot)
+    fields += (piece.sight.shift, piece.sight.origin, piece.sight.key_from, piece.sight.key_to)
+    write_note(shared.notes, n, fields)
+
+
+@gluon.jit
+def announced(shared, n):
+    """The n-th piece. One with no tiles is the last."""
+    x = read_note(shared.notes, n, 10)
+    return Piece(x[0], x[1], x[2], x[3], x[4], x[5], Sight(x[6], x[7], x[8], x[9]))
+
+
+@gluon.jit
+def _load_left_queries(shared, queries, piece, half):
+    wait_until_free(shared.freed, half)
+    loaded, into = shared.loaded.index(half % HALVES), shared.halves.index(half % HALVES)
+    mbarrier.expect(loaded, ROWS * into.shape[1] * 2)
+    load_tile(queries[0], 0, piece.first_row, piece.rows, 0, loaded, into)
+
+
+@gluon.jit
+def _load_other_queries(shared, queries, piece, tile):
+    latent, rope = queries
+    HALF: gl.constexpr = shared.halves.shape[2]
+    wait_until_free(shared.scored, tile + TILES - 1)  # the tile before has been scored
+    loaded = shared.queries_loaded.index(0)
+    mbarrier.expect(loaded, ROWS * 2 * (HALF + (0 if rope is None else 64)))
+    load_tile(latent, 0, piece.first_row, piece.rows, HALF, loaded, shared.right_queries.index(0))
+    if rope is not None:
+        load_tile(rope, 0, piece.first_row, piece.rows, 0, loaded, shared.rope_queries.index(0))
+
+
+@gluon.jit
+def _load_boxes(shared, keys, table, piece, at, tile, left, PAGE: gl.constexpr):
+    """By TMA, a box to a page or a tile, whichever is smaller."""
+    _, latent, rope = keys
+    BOX: gl.constexpr = latent.block_shape[3]
+    HALF: gl.constexpr = latent.block_shape[4]
+    pages = ()
+    for box in gl.static_range(KEYS // BOX):
+        key = at + box * BOX
+        pages += (load_page(table, piece.request, key // PAGE, key < piece.sight.key_to),)
+    for side in gl.static_range(2):
+        half = left + side
+        wait_until_free(shared.freed, half)
+        loaded = shared.loaded.index(half % HALVES)
+        mbarrier.expect(loaded, KEYS * 2 * (HALF + (64 if side == 0 and rope is not None else 0)))
+        for box in gl.static_range(KEYS // BOX):
+            row, live = (at + box * BOX) % PAGE, clamp(piece.sight.key_to - at - box * BOX, 0, BOX)
+            into = shared.halves.index(half % HALVES).slice(box * BOX, BOX)
+            load_tile(latent, pages[box], row, live, side * HALF, loaded, into)
+            if side == 0 and rope is not None:
+                into = shared.ropes.index(tile % TILES).slice(box * BOX, BOX)
+                load_tile(rope, pages[box], row, live, 0, loaded, into)
+
+
+@gluon.jit
+def _copy_rows(shared, pages, table, piece, at, tile, left, PAGE: gl.constexpr, ROPE: gl.constexpr):
+    """For pages too small for TMA: a whole group copies, each row from its own page."""
+    HALF: gl.constexpr = shared.halves.shape[2]
+    key = at + gl.arange(0, KEYS, each_row(coalesced(4)))
+    live = key < piece.sight.key_to
+    page = load_page(table, piece.request, key // PAGE, live)
+    starts = pages.base + offsets(pages, page, key % PAGE)
+    for side in gl.static_range(2):
+        half = left + side
+        wait_until_free(shared.freed, half)
+        copy_rows(shared.halves.index(half % HALVES), starts + side * HALF, live, HALF)
+        if side == 0 and ROPE:
+            copy_rows(shared.ropes.index(tile % TILES), starts + 2 * HALF, live, ROPE)
+        signal_copied(shared.loaded, half)
+
+
+@gluon.jit
+def _prefetch_tile(
+    pages, table, split, lane, piece, at, PAGE: gl.constexpr, ROW_BYTES: gl.constexpr
+):
+    """The lanes that share a tile each ask L2 for a part of it, a thread to a run of rows."""
+    RUN: gl.constexpr = min(PAGE & -PAGE, KEYS)
+    stop = gl.minimum(piece.first_key + piece.tiles * KEYS, at + KEYS)
+    key = at + threads() * RUN
+    wanted = key < gl.minimum(stop, piece.sight.key_to)
+    page = load_page(table, piece.request, key // PAGE, wanted)
+    size = RUN * ROW_BYTES // 16 // split.lanes * 16
+    start = (pages.base + offsets(pages, page, key % PAGE)).to(gl.int64) + lane * size
+    prefetch_bytes(start, gl.where(wanted, size, 0))
+
+
+@gluon.jit
+def load(
+    shared, queries, keys, requests, table, split, walk,
+    PAGE: gl.constexpr, ROPE: gl.constexpr, ROW_BYTES: gl.constexpr,
+):  # fmt: skip
+    """`keys` is the pages, and their latent and rope descriptors if TMA can read them."""
+    tile, pieces = 0, 0
+    while walking(walk, requests):
+        piece, extent, walk = next_piece(walk, requests, table, split, ROWS, KEYS)
+        if piece.tiles > 0:
+            _load_left_queries(shared, queries, piece, 2 * tile + pieces)
+            _announce(shared, pieces, piece)
+            for at in range(piece.first_key, piece.first_key + piece.tiles * KEYS, KEYS):
+                left = 2 * tile + pieces + 1
+                if keys[1] is None:
+                    _copy_rows(shared, keys[0], table, piece, at, tile, left, PAGE, ROPE)
+                else:
+                    _load_boxes(shared, keys, table, piece, at, tile, left, PAGE)
+                if at == piece.first_key:
+                    _load_other_queries(shared, queries, piece, tile)
+                elif ROW_BYTES > 0 and holds_both_halves(split, ROW_BYTES):
+                    ahead = at + KEYS
+                    _prefetch_tile(keys[0], table, split, walk.lane, piece, ahead, PAGE, ROW_BYTES)
+                tile += 1
+            write_record(split, walk, piece, extent)
+            pieces += 1
+    write_note(shared.notes, pieces, ())
+    if keys[1] is None:
+        # A thread may not end before its copies have arrived at their barrier.
+        async_copy.commit_group()
+        async_copy.wait_group(0)

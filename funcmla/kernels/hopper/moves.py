@@ -1,0 +1,67 @@
+"""Moving rows between global memory and a warp group without TMA. Columns must be adjacent."""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from funcmla.kernels.device.rows import store_rows, within
+from funcmla.kernels.hopper.names import copy_async, each_column, each_row, signal, threads
+
+
+def copyable(rows: Tensor) -> Tensor:
+    """Rows reach shared memory 16 bytes at a time, which the compiler must be able to prove."""
+    token, head, column = rows.stride()
+    if not rows.shape[2] or (column == 1 and (token | head | rows.data_ptr()) % 16 == 0):
+        return rows
+    return rows.new_empty(rows.shape).copy_(rows)
+
+
+@gluon.jit
+def copy_rows(into, starts, live, WIDTH: gl.constexpr):
+    """Starts copying the rows at the pointers `starts`, with zeros for whatever is not live."""
+    columns = gl.arange(0, into.shape[1], each_column(starts.type.layout.parent))
+    copy_async(into, starts[:, None] + columns[None, :], within(live, columns, WIDTH))
+
+
+@gluon.jit
+def signal_copied(ring, n):
+    """Like `signal`, but it takes effect only when the group's copies have landed."""
+    async_copy.mbarrier_arrive(ring.index(n % ring.shape[0]))
+    signal(ring, n)
+
+
+@gluon.jit
+def prefetch_integers(integers, count):
+    """Asks L2 for the first 4,096, so that they travel while a kernel sets itself up."""
+    at = (integers + gl.maximum(gl.minimum(threads() * 32, count - 1), 0)).to(gl.int64)
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at], gl.int32, False, 1)
+
+
+@gluon.jit
+def prefetch_bytes(starts, sizes):
+    """Asks L2 for runs whose addresses and sizes are multiples of 16."""
+    prefetch: gl.constexpr = """{
+        .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;
+    } // $0"""
+    gl.inline_asm_elementwise(prefetch, "=r,l,r", [starts, sizes], gl.int32, False, 1)
+
+
+@gluon.constexpr_function
+def _in_runs(columns):
+    """An accumulator's layout, but with runs of four adjacent columns to a thread, not two."""
+    in_thread = [[0, 1], [0, 2], [8, 0]] + [[0, 1 << i] for i in range(4, columns.bit_length() - 1)]
+    in_warp = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(in_thread, in_warp, [[16, 0], [32, 0]], [], [64, columns])
+
+
+@gluon.jit
+def store_sums(base, first, step, rows, sums, FIRST: gl.constexpr, WIDTH: gl.constexpr):
+    """Writes `rows` of an accumulator to rows `first`, `first + step`... of `[rows, WIDTH]`."""
+    values = sums.to(base.dtype.element_ty)
+    if values.dtype != gl.float32:
+        # As they lie, 16-bit results would be written in halves of 32-byte sectors.
+        values = gl.convert_layout(values, _in_runs(sums.shape[1]))
+    row = gl.arange(0, 64, each_row(values.type.layout))
+    columns = FIRST + gl.arange(0, sums.shape[1], each_column(values.type.layout))
+    store_rows(base, first + row * step, row < rows, columns, values, WIDTH)
