@@ -1,5 +1,6 @@
 """What the host spends on a warm eager call, on planning a step, and on a first call."""
 
+import copy
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -49,17 +50,34 @@ def warm_calls() -> Iterator[Timing]:
         yield Timing(name, median(timed(call, BURST)[0] for _ in range(ROUNDS)), step.error(call()))
 
 
+def new_batches() -> Iterator[Timing]:
+    """A batch's first call builds its launches, and the second prepares them for replay."""
+    step, mla, calls = new_step(16, [1] * 32, [1024] * 32, whole=False), fm.mla(SCALE), []
+    for _ in range(ROUNDS):
+        call = partial(mla, step.q, step.cache, copy.copy(step.batch))
+        calls.append([timed(call)[0], timed(call)[0]])
+    for name, times in zip(("first", "second"), zip(*calls, strict=True), strict=True):
+        yield Timing(f"A new device batch's {name} decode call", median(times))
+
+
 def planning(name: str, query_lens: list[int], lengths: list[int]) -> Timing:
-    """`host_batch`, and what a batch's first call takes beyond its second."""
+    """`host_batch`, and what its first call takes beyond a first call with another scale.
+
+    That one finds the plan made, but like the first, has no launches to replay.
+    """
     step, mla, costs = new_step(16, query_lens, lengths, whole=True), fm.mla(SCALE), []
+    rescaled = fm.mla(2 * SCALE)
     step.run(mla)
-    # The lengths grow as in serving, so that no step can reuse the plan of the one before.
     for to_come in reversed(range(ROUNDS)):
         now = [length - to_come for length in lengths]
+        # cuBLAS chooses a kernel for each new shape, which is no part of planning.
+        mla(
+            step.q, step.cache, fm.host_batch(query_lens, now, step.batch.block_table), step.weights
+        )
         making, batch = timed(partial(fm.host_batch, query_lens, now, step.batch.block_table))
         call = partial(mla, step.q, step.cache, batch, step.weights)
-        first, second = timed(call)[0], timed(call)[0]
-        costs.append(making + first - second)
+        other = partial(rescaled, step.q, step.cache, batch, step.weights)
+        costs.append(making + timed(call)[0] - timed(other)[0])
     return Timing(name, median(costs), step.error(call()))
 
 
@@ -82,6 +100,7 @@ def plans() -> Iterator[Timing]:
 
 def timings() -> Iterator[Timing]:
     yield from warm_calls()
+    yield from new_batches()
     yield from plans()
     for name, (seconds, error) in first_calls().items():
         yield Timing(f"First {name} call", seconds * 1e6, error)
