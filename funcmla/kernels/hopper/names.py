@@ -71,7 +71,7 @@ def wait_until_free(ring, n):
 
 
 @gluon.jit
-def signal(ring, n, wanted=True):
+def signal(ring, n):
     """One thread arrives for its whole group, so the group first waits for all of its warps."""
     barrier()
-    mbarrier.arrive(ring.index(n % ring.shape[0]), pred=wanted)
+    mbarrier.arrive(ring.index(n % ring.shape[0]))
