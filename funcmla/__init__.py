@@ -12,6 +12,7 @@ from funcmla.compiler.preset import mla
 from funcmla.core.attention import attention
 from funcmla.core.batch import Batch, device_batch, host_batch
 from funcmla.core.cache import Cache
+from funcmla.core.mods import alibi, sliding_window, soft_cap, tree_mask
 from funcmla.core.paging import slots
 from funcmla.core.plan import Plan, Span, plan_chunks
 from funcmla.core.shard import Shard
@@ -36,6 +37,7 @@ __all__ = [
     "Step",
     "Weights",
     "absorb",
+    "alibi",
     "append",
     "attention",
     "chunked",
@@ -48,7 +50,10 @@ __all__ = [
     "mla",
     "plan_chunks",
     "route",
+    "sliding_window",
     "slots",
+    "soft_cap",
+    "tree_mask",
     "varlen_attention",
 ]
 

@@ -4,13 +4,17 @@ import importlib
 import warnings
 from typing import Any
 
+# "decode" or "prefill", and then its mods: one that Gluon cannot take spoils no other call.
+Attempt = tuple[Any, ...]
+
 _kernels: dict[str, Any] = {}
-_given_up: set[str] = set()
+_given_up: set[Attempt] = set()
 
 
-def kernel(name: str, *, required: bool) -> Any:
-    """The module of the Hopper "decode" or "prefill" kernel, or None if "auto" must do without."""
-    if name in _given_up and not required:
+def kernel(attempt: Attempt, *, required: bool) -> Any:
+    """The module of a Hopper kernel, or None if "auto" must do without."""
+    name = attempt[0]
+    if not required and (attempt in _given_up or (name,) in _given_up):
         return None
     if name not in _kernels:
         try:
@@ -20,21 +24,22 @@ def kernel(name: str, *, required: bool) -> Any:
                 raise RuntimeError(
                     'this Triton\'s Gluon cannot load the Hopper kernels; use backend="triton"'
                 ) from error
-            give_up(name, error)
+            give_up((name,), error)
     return _kernels.get(name)
 
 
-def has_given_up(name: str) -> bool:
-    return name in _given_up
+def times_given_up() -> int:
+    return len(_given_up)
 
 
-def give_up(name: str, error: Exception) -> None:
+def give_up(attempt: Attempt, error: Exception) -> None:
     first = not _given_up
-    _given_up.add(name)
+    _given_up.add(attempt)
     if first:
         cause = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
+        what = attempt[0] + " and this call's mods" * (len(attempt) > 1)
         warnings.warn(
-            f"funcmla's Gluon kernel for Hopper {name} does not compile with this Triton "
+            f"funcmla's Gluon kernel for Hopper {what} does not compile with this Triton "
             f"({cause[-1]}). The slower portable kernels are used wherever that happens.",
             RuntimeWarning,
             stacklevel=2,

@@ -1,12 +1,15 @@
 """The primitives as kernel launches. Importing this module imports Triton."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcmla.compiler import hopper, records
+from funcmla.compiler.mods.binding import NO_MODS, Mods, bind
+from funcmla.compiler.mods.narrowing import without_hidden_keys
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call
@@ -25,7 +28,6 @@ from funcmla.kernels.portable import decode, merge, prefill
 from funcmla.kernels.prefill_call import Prefill
 from funcmla.kernels.targets import Target
 
-_NO_MODS = "the kernels take no mask_mod or score_mod"
 _NEW, _SEEN = object(), object()
 
 
@@ -47,17 +49,22 @@ class KernelPrimitives(Primitives):
         self.gpu = gpu
 
     def check(self, scoring: Scoring, call: Call) -> None:
+        obstacle = bind(scoring, call, self.target).obstacle
         if call.weights is not None:
             widths = call.weights.uk.shape[1], call.cache.rope_dim, call.weights.uv.shape[1]
-            self._declines(self._obstacle(scoring, widths, call.dtype))
-        elif scoring.mask_mod or scoring.score_mod:
-            self._declines(_NO_MODS)
+            obstacle = obstacle or self._obstacle(widths, call.dtype)
+        if self._declines(obstacle):
+            super().check(scoring, call)
 
-    def _obstacle(
-        self, scoring: Scoring, widths: tuple[int, int, int], dtype: torch.dtype
-    ) -> str | None:
-        if scoring.mask_mod or scoring.score_mod:
-            return _NO_MODS
+    def in_sight(self, scoring: Scoring, call: Call) -> Call:
+        if scoring.mask_mod is None:
+            return call
+        mask = bind(replace(scoring, score_mod=None), call, self.target).mask
+        if mask is None or mask.graph is None:
+            return call
+        return call.on(without_hidden_keys(call.batch, mask.graph, call.out_shape[1]))
+
+    def _obstacle(self, widths: tuple[int, int, int], dtype: torch.dtype) -> str | None:
         if not prefill.tile_for(self.target, *widths, dtype.itemsize):
             return f"keys {widths[0] + widths[1]} and values {widths[2]} wide fit no kernel's tile"
         return None
@@ -119,7 +126,8 @@ class KernelPrimitives(Primitives):
         carry: State | None,
         dtype: torch.dtype,
     ) -> State:
-        if self._declines(self._obstacle(scoring, _widths(keys), call.dtype)):
+        mods = bind(scoring, call, self.target)
+        if self._declines(mods.obstacle or self._obstacle(_widths(keys), call.dtype)):
             return super().attend(scoring, call, keys, found, carry, dtype)
         if not (len(keys.value) and call.out_shape[0]):
             return self.finish(
@@ -130,20 +138,22 @@ class KernelPrimitives(Primitives):
                 self.attend(scoring, call, keys, found, None, torch.float32), carry, dtype
             )
         requests = records.requests(call.batch, call.out_shape[1], scoring.causal)
-        work = Prefill(*call.q, *keys, found.key_start, requests, scoring.scale, carry, dtype)
+        queries = mods.added_to(requests, call.batch), scoring.scale
+        work = Prefill(*call.q, *keys, found.key_start, *queries, carry, dtype, mods.bounds)
         state = State(*self._run_best("prefill", prefill.attend, work, self.launch))
         return carry if carry is not None and state.out is carry.out else state
 
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
-        if (scoring.mask_mod or scoring.score_mod) and self._declines(_NO_MODS):
+        mods = bind(scoring, call, self.target)
+        if mods is not NO_MODS and self._declines(mods.obstacle):
             return super().attend_latent(scoring, call, dtype)
-        if self.gpu is not None and (state := self._replayed(scoring, call, dtype, self.gpu)):
+        if self.gpu is not None and (state := self._replayed(scoring, mods, call, dtype, self.gpu)):
             return tuple.__new__(State, state)
-        if (work := self._decode(scoring, call, dtype)) is None:
+        if (work := self._decode(scoring, mods, call, dtype)) is None:
             return empty_state(call.out_shape, dtype, call.device)
         return State(*self._run_best("decode", decode.attend, work, self.launch))
 
-    def _decode(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> Decode | None:
+    def _decode(self, scoring: Scoring, mods: Mods, call: Call, dtype: torch.dtype) -> Decode | None:
         """None if there is nothing to attend. What this reads, `_replayed` has in its key."""
         q, cache, batch, _, _ = call
         (tokens, heads, _), table = q.content.shape, records.table(cache, batch)
@@ -152,23 +162,25 @@ class KernelPrimitives(Primitives):
         return Decode(
             *q,
             records.paged(cache, self.target),
-            records.requests(batch, heads, scoring.causal),
+            mods.added_to(records.requests(batch, heads, scoring.causal), batch),
             table,
             scoring.scale,
             records.typical_query_len(batch) * heads,
             dtype,
+            mods.bounds,
         )
 
     def _replayed(
-        self, scoring: Scoring, call: Call, dtype: torch.dtype, gpu: int
+        self, scoring: Scoring, mods: Mods, call: Call, dtype: torch.dtype, gpu: int
     ) -> tuple[Tensor, ...] | None:
         """The state, by the launches that this batch has already made for a like layer."""
         (content, rope), cache, batch, _, _ = call
         pages, (number, pointer) = cache.pages, records.scale(cache)
+        captured = () if mods is NO_MODS else mods.tensors
         key = (
             self,
             self.target,
-            hopper.has_given_up("decode"),
+            hopper.times_given_up(),
             scoring.scale,
             scoring.causal,
             dtype,
@@ -176,6 +188,7 @@ class KernelPrimitives(Primitives):
             replay.layout(rope),
             replay.layout(pages),
             None if pointer is None else pointer.dtype,
+            mods is not NO_MODS and (mods.identity, *map(replay.layout, captured)),
         )
         memo = memo_of(batch)
         found = memo.get(key, _NEW)
@@ -184,16 +197,17 @@ class KernelPrimitives(Primitives):
             memo[key] = _SEEN
             return None
         if found is _SEEN:
-            found = memo[key] = self._prepare(scoring, call, dtype, gpu)
+            found = memo[key] = self._prepare(scoring, mods, call, dtype, gpu)
         if not isinstance(found, replay.Replay):
             return None
         scale = None if pointer is None else pointer.data_ptr()
-        return found.run(content.data_ptr(), rope.data_ptr(), pages.data_ptr(), number, scale)
+        inputs = content.data_ptr(), rope.data_ptr(), pages.data_ptr(), number, scale
+        return found.run(*inputs, *map(Tensor.data_ptr, captured))
 
     def _prepare(
-        self, scoring: Scoring, call: Call, dtype: torch.dtype, gpu: int
+        self, scoring: Scoring, mods: Mods, call: Call, dtype: torch.dtype, gpu: int
     ) -> replay.Replay | None:
-        if (work := self._decode(scoring, call, dtype)) is None:
+        if (work := self._decode(scoring, mods, call, dtype)) is None:
             return None
         # Layers differ in their caches' scales, and still share a replay.
         cache = work.cache._replace(scale=work.cache.scale._replace(number=replay.ANY_NUMBER))
@@ -206,13 +220,14 @@ class KernelPrimitives(Primitives):
         requests = records.requests(call.batch, work.requests.heads, scoring.causal)
         fields = *requests, *records.table(call.cache, call.batch)
         fixed = {id(field): field for field in fields if isinstance(field, Tensor)}
-        return replay.prepare(wrapper, (*call.q, cache.pages, *cache.scale), [*fixed.values()], gpu)
+        inputs = *call.q, cache.pages, *cache.scale, *mods.tensors
+        return replay.prepare(wrapper, inputs, [*fixed.values()], gpu)
 
     def attend_varlen(
         self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
     ) -> State:
         (tokens, heads, _), dtype = q.content.shape, q.content.dtype
-        if self._declines(self._obstacle(scoring, _widths(keys), dtype)):
+        if self._declines(self._obstacle(_widths(keys), dtype)):
             return super().attend_varlen(scoring, q, keys, query_start, key_start)
         if not (tokens and len(keys.value)):
             return empty_state((tokens, heads, keys.value.shape[2]), dtype, q.content.device)
@@ -241,7 +256,9 @@ class KernelPrimitives(Primitives):
     ) -> tuple[Tensor, Tensor]:
         """The Hopper kernel where it applies, else the portable one."""
         if self.backend != "triton" and self.target.name == "sm_90":
-            kernel = hopper.kernel(name, required=self.backend == "hopper")
+            mods = (mod.function.fn for mod in (work.requests.mask, work.requests.score) if mod)
+            attempt = name, *mods
+            kernel = hopper.kernel(attempt, required=self.backend == "hopper")
             if reason := kernel.refusal(work) if kernel else "Gluon failed to compile":
                 self.explain(f"not the Hopper kernel: {reason}")
             elif kernel:
@@ -251,7 +268,7 @@ class KernelPrimitives(Primitives):
                 except CompileError as error:
                     if self.backend == "hopper":
                         raise
-                    hopper.give_up(name, error)
+                    hopper.give_up(attempt, error)
         return portable(launch, self.target, work)
 
 

@@ -1,7 +1,7 @@
 """The interpreter that writes down each primitive, and what another interpreter would launch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -77,6 +77,9 @@ class Recorder(Primitives):
     def check(self, scoring: Scoring, call: Call) -> None:
         self.inner.check(scoring, call)
 
+    def in_sight(self, scoring: Scoring, call: Call) -> Call:
+        return self.inner.in_sight(scoring, call)
+
     def gather(self, cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered:
         what, read = _keys(cache, batch), _cache_bytes(cache, batch)
         return self._step("gather", what, 0, read, lambda: self.inner.gather(cache, batch, dtype))
@@ -106,11 +109,11 @@ class Recorder(Primitives):
         dtype: torch.dtype,
     ) -> State:
         form = "expanded" + ", state carried" * (carry is not None)
-        run = partial(self.inner.attend, _traceable(scoring), call, keys, found, carry, dtype)
+        run = partial(self.inner.attend, scoring, call, keys, found, carry, dtype)
         return self._attention(form, scoring, call, _size(keys, carry), run)
 
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
-        run = partial(self.inner.attend_latent, _traceable(scoring), call, dtype)
+        run = partial(self.inner.attend_latent, scoring, call, dtype)
         return self._attention("absorbed", scoring, call, _cache_bytes(call.cache, call.batch), run)
 
     def _attention(
@@ -164,15 +167,6 @@ def _absent_target(backend: str, call: Call) -> Target | None:
         return None
     interpreted = triton.knobs.runtime.interpret and call.device.type == "cpu"
     return None if interpreted and backend == "triton" else TARGETS["sm_90"]
-
-
-def _traceable(scoring: Scoring) -> Scoring:
-    """Mods may capture real tensors, which meta tensors cannot index. These change nothing."""
-    return replace(
-        scoring,
-        mask_mod=scoring.mask_mod and (lambda request, head, q_pos, k_pos: q_pos >= k_pos),
-        score_mod=scoring.score_mod and (lambda score, *_: score + 0),
-    )
 
 
 def _size(*values: object) -> int:

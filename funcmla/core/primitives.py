@@ -16,7 +16,7 @@ from funcmla.core.call import Call
 from funcmla.core.groups import Group
 from funcmla.core.paging import Gathered, read_rows, write_rows
 from funcmla.core.ragged import attend_batch, attend_varlen
-from funcmla.core.scoring import Keys, Query, Scoring
+from funcmla.core.scoring import Keys, Query, Scoring, is_device_function
 from funcmla.core.state import State, checked_state, merge_states, wide
 from funcmla.core.weights import Weights
 
@@ -29,6 +29,17 @@ class Primitives:
 
     def check(self, scoring: Scoring, call: Call) -> None:
         """Raises if this interpreter cannot attend."""
+        for name in ("mask_mod", "score_mod"):
+            if is_device_function(mod := getattr(scoring, name)):
+                raise ValueError(
+                    f"{name} {name_of(mod)} is a @triton.jit function, which only kernels can run, "
+                    "and this call runs in PyTorch; use jit or mla on a GPU, without gradients or "
+                    "float64, or write the mod in PyTorch"
+                )
+
+    def in_sight(self, scoring: Scoring, call: Call) -> Call:
+        """The call, less any keys that this interpreter can tell the mask hides."""
+        return call
 
     def append(self, cache: Cache, batch: Batch, latent: Tensor, rope: Tensor) -> None:
         write_rows(cache, batch, torch.cat([latent, rope], -1))

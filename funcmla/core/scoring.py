@@ -28,6 +28,11 @@ class Scoring:
     score_mod: ScoreMod | None = None
 
 
+def is_device_function(mod: object) -> bool:
+    """Whether `@triton.jit` made it, found out without importing Triton."""
+    return type(mod).__module__.startswith("triton.")
+
+
 class Query(NamedTuple):
     """`[tokens, heads, width]` each. `content` is the nope part, or once absorbed, the latent."""
 
@@ -95,14 +100,18 @@ def _masked(scoring: Scoring, scores: Tensor, places: Places) -> Tensor:
     visible = (q_pos >= 0) & (k_pos >= 0)
     if scoring.causal:
         visible = visible & (k_pos <= q_pos)
-    if scoring.mask_mod or scoring.score_mod:
+    # `lower` runs a call on meta tensors, which could not index the real ones that mods capture.
+    if (scoring.mask_mod is not None or scoring.score_mod is not None) and not scores.is_meta:
         request = torch.full((1, 1, 1), places.request, device=scores.device)
         head = places.first_head + torch.arange(scores.shape[1], device=scores.device)
         # Padding must not index a captured tensor out of range.
         indices = request, head[None, :, None], q_pos.clamp(min=0), k_pos.clamp(min=0)
-        if scoring.score_mod:
+        if scoring.score_mod is not None:
             changed = torch.as_tensor(scoring.score_mod(scores, *indices), device=scores.device)
             scores = changed.to(scores.dtype).expand(scores.shape)
-        if scoring.mask_mod:
-            visible = visible & scoring.mask_mod(*indices)
+        if scoring.mask_mod is not None:
+            shown = torch.as_tensor(scoring.mask_mod(*indices), device=scores.device)
+            if shown.dtype != torch.bool:
+                raise TypeError(f"mask_mod must return booleans, got {shown.dtype}")
+            visible = visible & shown
     return scores.masked_fill(~visible, -math.inf)

@@ -1,6 +1,6 @@
 """The records that kernels take. A field is a tensor on the host and a pointer in a kernel."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -22,6 +22,23 @@ def dense(tensor: Tensor) -> View:
     return tuple.__new__(View, (tensor, ()))
 
 
+class Captured(NamedTuple):
+    """A tensor that a mod indexes. Kernels are compiled for its dtype and its number of axes."""
+
+    base: Tensor
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Mod(NamedTuple):
+    """A device function of `tensors` and a mod's arguments, and the caller's first indices."""
+
+    function: Any
+    first_request: int
+    first_head: int
+    tensors: tuple[Captured, ...]
+
+
 class Requests(NamedTuple):
     """Which queries see which keys. The tensors are int32, with an entry per request.
 
@@ -39,6 +56,11 @@ class Requests(NamedTuple):
     heads: int
     causal: int
     shard: tuple[int, int, int] | None  # rank, world and interleave; None compiles them away
+    mask: Mod | tuple[()] = ()
+    score: Mod | tuple[()] = ()
+    # For each request in decode, and each slot in prefill: the keys from and to which the mask may
+    # show anything, and those from and to which it hides nothing.
+    spans: Tensor | None = None
 
 
 class Table(NamedTuple):

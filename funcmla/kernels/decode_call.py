@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from funcmla.kernels.arguments import Paged, Requests, Split, Table, dense
 from funcmla.kernels.launch import Launch, Launcher
 from funcmla.kernels.portable.combine import MOST_PIECES, combine
+from funcmla.kernels.portable.survey import survey_requests, with_spans
 from funcmla.kernels.targets import Target
 
 
@@ -22,6 +23,7 @@ class Decode(NamedTuple):
     scale: float
     rows: int  # a typical request's tokens × heads
     dtype: torch.dtype
+    bounds: Any = None  # of the mask, for `survey`
     empty: Callable[..., Tensor] = torch.empty  # a replay repeats only the allocations made with it
 
 
@@ -68,6 +70,9 @@ def launch_split(
         "lse": lse,
         "LATENT": latent,
     }
+    if call.bounds is not None:
+        surveyed = {"requests": requests, "capacity": call.table.capacity, "BOUNDS": call.bounds}
+        requests = with_spans(launch, survey_requests, requests.size, surveyed, call.empty)
     inputs = {
         "requests": requests,
         "table": call.table,

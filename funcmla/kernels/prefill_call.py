@@ -7,6 +7,8 @@ from torch import Tensor
 
 from funcmla.kernels.arguments import Requests, dense
 from funcmla.kernels.device.prefill_work import Packed
+from funcmla.kernels.launch import Launcher
+from funcmla.kernels.portable.survey import survey_blocks, with_spans
 
 # About half of a data-centre GPU's L2.
 KEYS_IN_L2 = 32 * 2**20
@@ -25,6 +27,7 @@ class Prefill(NamedTuple):
     scale: float
     carry: tuple[Tensor, Tensor] | None  # a contiguous float32 state, which is overwritten
     dtype: torch.dtype
+    bounds: Any = None  # of the mask, for `survey`
 
 
 def programs(call: Prefill, rows: int) -> int:
@@ -32,8 +35,10 @@ def programs(call: Prefill, rows: int) -> int:
     return (-(-requests.tokens // rows) + requests.size) * requests.heads
 
 
-def shared_arguments(call: Prefill) -> tuple[dict[str, Any], tuple[Tensor, Tensor]]:
-    """The arguments that do not depend on the kernel, and the state that it will fill.
+def shared_arguments(
+    launch: Launcher, call: Prefill, rows: int
+) -> tuple[dict[str, Any], tuple[Tensor, Tensor]]:
+    """The arguments of either kernel, for blocks of `rows`, and the state that it will fill.
 
     Whether a state comes in, and whether it stays in float32, are decided at run time: one
     compiled kernel serves a prompt of one chunk and of many.
@@ -51,9 +56,14 @@ def shared_arguments(call: Prefill) -> tuple[dict[str, Any], tuple[Tensor, Tenso
     fitting = min(requests.heads, KEYS_IN_L2 // max(per_head, 1))
     band = next((n for n in range(fitting, 1, -1) if requests.heads % n == 0), 1)
     sharing = requests.heads // groups, requests.heads // call.k_rope.shape[1]
+    packed = Packed(call.key_start, keys, band, *sharing)
+    if call.bounds is not None:
+        surveyed = {"requests": requests, "packed": packed, "BOUNDS": call.bounds, "ROWS": rows}
+        slots = programs(call, rows) // requests.heads
+        requests = with_spans(launch, survey_blocks, slots, surveyed)
     arguments = {
         "requests": requests,
-        "packed": Packed(call.key_start, keys, band, *sharing),
+        "packed": packed,
         "out": dense(out),
         "wide": dense(wide),
         "lse": lse,

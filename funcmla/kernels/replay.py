@@ -144,7 +144,7 @@ class _Slots:
 
     def _plain(self, value: Any) -> Any:
         """A constant for the launcher, or the slot that will hold what it takes."""
-        if value is None or type(value) in (int, bool):
+        if value is None or type(value) in (int, bool) or callable(value):
             return value
         if id(value) in self.known:
             return self.known[id(value)]

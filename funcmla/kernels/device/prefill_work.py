@@ -11,6 +11,7 @@ from funcmla.kernels.device.requests import (
     ceil_div,
     clamp,
     load_length,
+    load_span,
     local_len,
     locate_block,
     visible_keys,
@@ -37,9 +38,11 @@ class Block(NamedTuple):
     first_token: Any
     rows: Any  # 0 or less: an idle program
     key_base: Any
-    seen_by_all: Any
+    seen_by_all: Any  # but for a mask
     seen_by_any: Any
     sight: Any
+    clear_from: Any  # a mask hides nothing from this key up to `clear_to`
+    clear_to: Any
 
 
 @triton.jit
@@ -51,7 +54,11 @@ def find_block(requests, packed, number, probes, ROWS: tl.constexpr):
     slots = ceil_div(requests.tokens, ROWS) + requests.size
     band, rest = number // (slots * packed.band), number % (slots * packed.band)
     head, slot = band * packed.band + rest % packed.band, slots - 2 - rest // packed.band
-    slot = tl.where(slot < 0, slots - 1, slot)
+    return block_in_slot(requests, packed, tl.where(slot < 0, slots - 1, slot), head, probes, ROWS)
+
+
+@triton.jit
+def block_in_slot(requests, packed, slot, head, probes, ROWS: tl.constexpr):
     request, first, stop = locate_block(
         requests.query_start, requests.size, requests.tokens, slot, probes, ROWS
     )
@@ -65,12 +72,27 @@ def find_block(requests, packed, number, probes, ROWS: tl.constexpr):
         length = load_length(requests.seq_lens, request, real)
         key_from = load_length(requests.key_from, request, real & (requests.narrowed != 0))
         origin = local_len(requests, key_from)
+    clear_from, clear_to = keys * 0, keys * 0
+    if requests.spans is not None:
+        skipped, shown_to, clear_from, clear_to = load_span(requests, slot, real)
+        key_base, origin, keys = key_base + skipped, origin + skipped, shown_to - skipped
+        clear_from, clear_to = clear_from - skipped, tl.maximum(clear_to - skipped, 0)
     sight = Sight(length - stop, origin, keys * 0, keys)
     fewest, most = (
         visible_keys(requests, sight, first),
         visible_keys(requests, sight, first + rows - 1),
     )
-    return Block(request, head, first, rows, key_base, fewest, most, sight)
+    return Block(request, head, first, rows, key_base, fewest, most, sight, clear_from, clear_to)
+
+
+@triton.jit
+def clear_tiles(requests, block, KEYS: tl.constexpr):
+    """The first tile that needs no mask of any kind, and the first after it that does."""
+    if len(requests.mask):
+        stop = tl.minimum(block.seen_by_all, block.clear_to) // KEYS
+        return tl.minimum(ceil_div(block.clear_from, KEYS), stop), stop
+    else:
+        return 0, block.seen_by_all // KEYS
 
 
 @triton.jit

@@ -68,6 +68,13 @@ def load_length(lengths, request, wanted):
 
 
 @triton.jit
+def load_span(requests, entry, wanted):
+    at = requests.spans + 4 * entry.to(tl.int64)
+    shown = tl.load(at, wanted, 0), tl.load(at + 1, wanted, 0)
+    return shown + (tl.load(at + 2, wanted, 0), tl.load(at + 3, wanted, 0))
+
+
+@triton.jit
 def sight_in_table(requests, request, query_stop, capacity):
     """Keys are numbered as the request's row of the block table holds them."""
     real = request < requests.size
@@ -76,6 +83,8 @@ def sight_in_table(requests, request, query_stop, capacity):
     key_from = local_len(requests, load_length(requests.key_from, request, narrowed)) - origin
     key_to = local_len(requests, load_length(requests.key_to, request, real)) - origin
     shift = load_length(requests.seq_lens, request, real) - query_stop
+    if requests.spans is not None:
+        key_from, key_to, _, _ = load_span(requests, request, real)
     return Sight(shift, origin, key_from, tl.minimum(key_to, capacity))
 
 

@@ -17,7 +17,12 @@ def softmax_step(scores, scale, top, total):
 
     Returns the tile's weights, the factor by which earlier sums shrink, and the new state.
     """
-    scale *= LOG2_E
+    return base_two_step(scores, scale * LOG2_E, top, total)
+
+
+@triton.jit
+def base_two_step(scores, scale, top, total):
+    """The same, where `scale` turns the scores into exponents of two."""
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
     weights = tl.exp2(scores * scale - new_top[:, None])
     shrink = tl.exp2(top - new_top)

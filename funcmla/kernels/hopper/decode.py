@@ -24,8 +24,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from funcmla.kernels.arguments import view
 from funcmla.kernels.decode_call import Decode, launch_split
 from funcmla.kernels.device.decode_work import begin_walk, slot_lses, slot_sums
+from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored, weigh
 from funcmla.kernels.device.requests import visible_keys
-from funcmla.kernels.device.softmax import FLOOR, softmax_end, softmax_step
+from funcmla.kernels.device.softmax import FLOOR, softmax_end
 from funcmla.kernels.hopper import decode_float8
 from funcmla.kernels.hopper.decode_loader import (
     HALVES,
@@ -44,6 +45,7 @@ from funcmla.kernels.hopper.names import (
     each_column,
     each_row,
     hide_from,
+    keys_from,
     signal,
     threads,
     wait_for,
@@ -78,8 +80,9 @@ def _scores(shared, q_left, tile, pieces, ROPE: gl.constexpr, COPIED: gl.constex
 
 
 @gluon.jit
-def _hide(scores, requests, piece, at):
+def _hide(scores, requests, piece, queries, at):
     layout: gl.constexpr = scores.type.layout
+    scores = masked(requests, scores, queries, keys_from(at, scores))
     token = (piece.first_row + gl.arange(0, 64, each_row(layout))) // requests.heads
     key = (at + gl.arange(0, KEYS, each_column(layout)))[None, :]
     scores = gl.where(key >= piece.sight.key_from, scores, -float("inf"))
@@ -93,6 +96,8 @@ def _score(shared, requests, split, lse, scale, ROPE: gl.constexpr, COPIED: gl.c
     piece = announced(shared, pieces)
     while piece.tiles > 0:
         seen_by_all = visible_keys(requests, piece.sight, piece.first_row // requests.heads)
+        clear_from, clear_to = clear_keys(requests, piece, seen_by_all)
+        queries = decode_rows(requests, piece, (piece.first_row + gl.arange(0, 64, rows))[:, None])
         half = 2 * tile + pieces
         wait_for(shared.loaded, half)
         left = shared.halves.index(half % HALVES).load(gl.DotOperandLayout(0, accumulator(KEYS), 2))
@@ -102,9 +107,10 @@ def _score(shared, requests, split, lse, scale, ROPE: gl.constexpr, COPIED: gl.c
         top, total = gl.full([64], FLOOR, gl.float32, rows), gl.zeros([64], gl.float32, rows)
         for at in range(piece.first_key, piece.first_key + piece.tiles * KEYS, KEYS):
             scores = _scores(shared, left, tile, pieces, ROPE, COPIED)
-            if (at + KEYS > seen_by_all) | (at < piece.sight.key_from):
-                scores = _hide(scores, requests, piece, at)
-            weights, shrink, top, total = softmax_step(scores, scale, top, total)
+            scores = rescored(requests, scores, scale, queries, keys_from(at, scores))
+            if (at + KEYS > clear_to) | (at < clear_from):
+                scores = _hide(scores, requests, piece, queries, at)
+            weights, shrink, top, total = weigh(requests, scores, scale, top, total)
             barrier()  # every warp has read the rope keys that the weights replace
             shared.ropes.index(tile % TILES).store(weights.to(shared.ropes.dtype))
             shared.shrinks.index(tile % TILES).store(shrink)

@@ -32,9 +32,10 @@ from funcmla.kernels.device.decode_work import (
     write_record,
 )
 from funcmla.kernels.device.formats import load_scale
+from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored
 from funcmla.kernels.device.requests import load_page, visible_keys
 from funcmla.kernels.device.rows import offsets, store_rows
-from funcmla.kernels.device.softmax import FLOOR, LOG2_E, softmax_end
+from funcmla.kernels.device.softmax import FLOOR, LN_2, LOG2_E, softmax_end
 from funcmla.kernels.hopper.float8_operands import by_column, stage_queries, widen
 from funcmla.kernels.hopper.moves import copy_rows, copyable
 from funcmla.kernels.hopper.names import (
@@ -128,10 +129,20 @@ def _scores(shared, stage, zero, next_rows, ROPE: gl.constexpr):
 
 
 @gluon.jit
-def _hide(scores, shared, piece, at):
+def _queries_and_keys(scores, requests, piece, at):
     layout: gl.constexpr = scores.type.layout
-    limit = shared.limits.load(each_column(layout))[None, :]
-    key = (at + gl.arange(0, scores.shape[0], each_row(layout)))[:, None]
+    # The last term is 0. Were the rows the same for every tile, their heads and positions would be
+    # kept in registers, and there are none to spare.
+    row = gl.arange(0, scores.shape[1], each_column(layout)) + piece.first_row + (at >> 31)
+    key = at + gl.arange(0, scores.shape[0], each_row(layout))
+    return decode_rows(requests, piece, row[None, :]), key[:, None]
+
+
+@gluon.jit
+def _hide(scores, shared, requests, piece, at):
+    queries, key = _queries_and_keys(scores, requests, piece, at)
+    scores = masked(requests, scores, queries, key)
+    limit = shared.limits.load(each_column(scores.type.layout))[None, :]
     return gl.where((key < limit) & (key >= piece.sight.key_from), scores, -float("inf"))
 
 
@@ -197,6 +208,7 @@ def _attend(shared, pages, requests, table, piece, PAGE: gl.constexpr, ROPE: gl.
     shared.limits.store(visible_keys(requests, piece.sight, row // requests.heads))
     shared.tops.store(gl.full_like(row, FLOOR, dtype=gl.float32))
     seen_by_all = visible_keys(requests, piece.sight, piece.first_row // requests.heads)
+    clear_from, clear_to = clear_keys(requests, piece, seen_by_all)
     next_rows = _find_rows(pages, table, piece, piece.first_key + KEYS, KEYS, PAGE)
     for tile in range(piece.tiles):
         at, stage = piece.first_key + tile * KEYS, tile & 1
@@ -206,8 +218,10 @@ def _attend(shared, pages, requests, table, piece, PAGE: gl.constexpr, ROPE: gl.
         barrier()
         scores = _scores(shared, stage, zero, next_rows, ROPE)
         scores *= shared.factors.load(by_row)[None, :]
-        if (at + KEYS > seen_by_all) | (at < piece.sight.key_from):
-            scores = _hide(scores, shared, piece, at)
+        queries, key = _queries_and_keys(scores, requests, piece, at)
+        scores = rescored(requests, scores, LN_2, queries, key)
+        if (at + KEYS > clear_to) | (at < clear_from):
+            scores = _hide(scores, shared, requests, piece, at)
         exponents = scores - shared.tops.load(by_row)[None, :]
         largest = gl.max(gl.ravel(exponents), 0)
         barrier()  # every warp has read the rope keys

@@ -41,6 +41,13 @@ def threads():
 
 
 @gluon.jit
+def keys_from(first, scores):
+    """[1, keys]: an accumulator's columns, numbered from `first`, as one register plus constants."""
+    key = gl.arange(0, scores.shape[1], each_column(scores.type.layout))
+    return (first + (key & 6) + (key & -7))[None, :]
+
+
+@gluon.jit
 def hide_from(scores, limit):
     """An accumulator with -inf in each row's columns from its `limit` on."""
     key = gl.arange(0, scores.shape[1], each_column(scores.type.layout))

@@ -16,9 +16,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from funcmla.kernels.device.prefill_work import finish_rows
+from funcmla.kernels.device.mods import masked, prefill_rows, rescored, weigh
+from funcmla.kernels.device.prefill_work import clear_tiles, finish_rows
 from funcmla.kernels.device.requests import visible_keys
-from funcmla.kernels.device.softmax import FLOOR, softmax_step
+from funcmla.kernels.device.softmax import FLOOR
 from funcmla.kernels.hopper.descriptors import describable, describe
 from funcmla.kernels.hopper.moves import prefetch_integers, store_sums
 from funcmla.kernels.hopper.names import (
@@ -26,6 +27,7 @@ from funcmla.kernels.hopper.names import (
     each_column,
     each_row,
     hide_from,
+    keys_from,
     signal,
     wait_for,
 )
@@ -47,9 +49,10 @@ MOST_HELD = gl.constexpr(3 if triton.__version__.startswith("3.6.") else 2)
 
 
 @gluon.constexpr_function
-def _held(blocks, columns):
+def _held(blocks, columns, mods):
     """Blocks of queries that go to registers, if the sums leave room. That spares shared memory."""
-    return 0 if columns > 128 else blocks if blocks <= MOST_HELD.value else 2
+    most = MOST_HELD.value - (1 if mods else 0)
+    return 0 if columns > 128 else blocks if blocks <= most else min(most, 2)
 
 
 @gluon.jit
@@ -102,7 +105,7 @@ def _per_row(vector, sums):
 
 
 @gluon.jit
-def _step(shared, queries, state, step, scale, limit):
+def _step(shared, requests, queries, rows, state, step, stop, scale, limit):
     """Scores a tile, masked if there is a `limit`, while the tile before it is summed."""
     top, total, sums, pairs = state
     weights = _as_operand(pairs, sums, shared.value_tiles.dtype)
@@ -112,9 +115,11 @@ def _step(shared, queries, state, step, scale, limit):
     summing = warpgroup_mma(weights, values, sums, is_async=True)
     scores = warpgroup_mma_wait(1, deps=[scores])
     signal(shared.keys_freed, step)
+    key = keys_from((stop - 1 - step) * scores.shape[1], scores)
+    scores = rescored(requests, scores, scale, rows, key)
     if limit is not None:
-        scores = hide_from(scores, limit)
-    new_weights, shrink, top, total = softmax_step(scores, scale, top, total)
+        scores = hide_from(masked(requests, scores, rows, key), limit)
+    new_weights, shrink, top, total = weigh(requests, scores, scale, top, total)
     sums, weights, new_weights = warpgroup_mma_wait(0, deps=[summing, weights, new_weights])
     signal(shared.values_freed, step - 1)
     pairs = _pack(new_weights, shared.value_tiles.dtype)
@@ -127,26 +132,37 @@ def _attend_block(shared, requests, block, n, first, stop, scale, GROUP: gl.cons
     KEYS: gl.constexpr = shared.key_tiles.shape[1]
     COLUMNS: gl.constexpr = shared.value_tiles.shape[2]
     BLOCKS: gl.constexpr = shared.queries.shape[0] // 2
-    HELD: gl.constexpr = _held(BLOCKS, COLUMNS)
-    rows: gl.constexpr = each_row(accumulator(KEYS))
+    HELD: gl.constexpr = _held(BLOCKS, COLUMNS, len(requests.mask) + len(requests.score))
+    by_row: gl.constexpr = each_row(accumulator(KEYS))
     queries = _queries(shared, n, HELD, GROUP)
     scoring = _start_scores(shared, queries, first)
-    token = block.first_token + GROUP * 64 + gl.arange(0, 64, rows)
-    limit = visible_keys(requests, block.sight, token) - (stop - first - 1) * KEYS
+    token = block.first_token + GROUP * 64 + gl.arange(0, 64, by_row)
+    rows, at = prefill_rows(block, token[:, None]), (stop - first - 1) * KEYS
+    limit = visible_keys(requests, block.sight, token) - at
     scores = warpgroup_mma_wait(0, deps=[scoring])
     signal(shared.keys_freed, first)
     if HELD == BLOCKS:
         signal(shared.queries_freed, 2 * n + GROUP)
-    top, total = gl.full([64], FLOOR, gl.float32, rows), gl.zeros([64], gl.float32, rows)
-    weights, _, top, total = softmax_step(hide_from(scores, limit), scale, top, total)
+    scores = rescored(requests, scores, scale, rows, keys_from(at, scores))
+    if len(requests.mask):
+        if (at < block.clear_from) | (block.seen_by_any > block.clear_to):
+            scores = masked(requests, scores, rows, keys_from(at, scores))
+    top, total = gl.full([64], FLOOR, gl.float32, by_row), gl.zeros([64], gl.float32, by_row)
+    weights, _, top, total = weigh(requests, hide_from(scores, limit), scale, top, total)
     sums = gl.zeros([64, COLUMNS], gl.float32, accumulator(COLUMNS))
     state = top, total, sums, _pack(weights, shared.value_tiles.dtype)
-    unmasked = gl.maximum(stop - block.seen_by_all // KEYS, first + 1)
+    first_clear, past_clear = clear_tiles(requests, block, KEYS)
+    unmasked = gl.maximum(stop - past_clear, first + 1)
     for step in range(first + 1, unmasked):
         limit += KEYS
-        state = _step(shared, queries, state, step, scale, limit)
-    for step in range(unmasked, stop):
-        state = _step(shared, queries, state, step, scale, None)
+        state = _step(shared, requests, queries, rows, state, step, stop, scale, limit)
+    for step in range(unmasked, stop - first_clear):
+        state = _step(shared, requests, queries, rows, state, step, stop, scale, None)
+    if requests.spans is not None:
+        # Only the mask hides keys of these tiles, so the limit is past them.
+        for step in range(gl.maximum(stop - first_clear, unmasked), stop):
+            whole = gl.full([64], KEYS, gl.int32, by_row)
+            state = _step(shared, requests, queries, rows, state, step, stop, scale, whole)
     if HELD < BLOCKS:
         signal(shared.queries_freed, 2 * n + GROUP)
     top, total, sums, pairs = state
@@ -231,7 +247,7 @@ def refusal(call: Prefill) -> str | None:
 
 def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Tensor]:
     blocks, columns, keys = _shape(call)
-    arguments, state = shared_arguments(call)
+    arguments, state = shared_arguments(launch, call, 128)
     counter, count = call.value.new_empty(1, dtype=torch.int32), programs(call, 128)
     arguments |= {
         "counter": counter,

@@ -65,14 +65,15 @@ def clear_counter(counter):
 def _announce(shared, n, block, tiles):
     fields = (tiles, block.request, block.head, block.first_token, block.rows, block.key_base)
     fields += (block.seen_by_all, block.seen_by_any, block.sight.shift, block.sight.origin)
-    write_note(shared.notes, n, fields + (block.sight.key_to,))
+    write_note(shared.notes, n, fields + (block.sight.key_to, block.clear_from, block.clear_to))
 
 
 @gluon.jit
 def announced(shared, n):
     """The program's n-th block and its tiles. One with none is the last."""
-    x = read_note(shared.notes, n, 11)
-    return Block(x[1], x[2], x[3], x[4], x[5], x[6], x[7], Sight(x[8], x[9], x[0] * 0, x[10])), x[0]
+    x = read_note(shared.notes, n, 13)
+    sight = Sight(x[8], x[9], x[0] * 0, x[10])
+    return Block(x[1], x[2], x[3], x[4], x[5], x[6], x[7], sight, x[11], x[12]), x[0]
 
 
 @gluon.jit

@@ -15,9 +15,10 @@ from funcmla.kernels.device.decode_work import (
     write_record,
 )
 from funcmla.kernels.device.formats import PLAIN, decode, load_scale
+from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored, weigh
 from funcmla.kernels.device.requests import load_page, visible_keys
 from funcmla.kernels.device.rows import load_rows, offsets, store_rows
-from funcmla.kernels.device.softmax import FLOOR, softmax_end, softmax_step
+from funcmla.kernels.device.softmax import FLOOR, softmax_end
 from funcmla.kernels.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import decode_tile, padded
@@ -68,6 +69,8 @@ def paged_decode(
             token, head = row // requests.heads, row % requests.heads
             key_from, limit = piece.sight.key_from, visible_keys(requests, piece.sight, token)
             seen = tl.maximum(limit - key_from, 0).to(tl.uint32)
+            queries = decode_rows(requests, piece, row[:, None])
+            clear_from, clear_to = clear_keys(requests, piece, piece.sight.key_to)
             latent_rows, rope_rows = offsets(q_latent, token, head), offsets(q_rope, token, head)
             if not STREAMED:
                 query = load_rows(q_latent, latent_rows, q_live, columns, LATENT)
@@ -110,10 +113,14 @@ def paged_decode(
                         rope = decode(rope, dtype, FORMAT)
                         scores = tl.dot(query_rope, rope.T, scores, input_precision="ieee")
                     scores = tl.dot(query, latent.T, scores, input_precision="ieee")
+                scores = rescored(requests, scores, scale, queries, key[None, :])
+                if len(requests.mask):
+                    if (at < clear_from) | (at + KEYS > clear_to):
+                        scores = masked(requests, scores, queries, key[None, :])
                 # As an unsigned number, a key before the first in range is past the last.
                 index = (key - key_from).to(tl.uint32)
                 scores = tl.where(index[None, :] < seen[:, None], scores, -float("inf"))
-                weights, shrink, top, total = softmax_step(scores, scale, top, total)
+                weights, shrink, top, total = weigh(requests, scores, scale, top, total)
                 sums = tl.dot(
                     weights.to(dtype), latent, sums * shrink[:, None], input_precision="ieee"
                 )

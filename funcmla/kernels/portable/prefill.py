@@ -5,10 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from funcmla.kernels.arguments import view
-from funcmla.kernels.device.prefill_work import find_block, finish_rows, has_work
+from funcmla.kernels.device.mods import masked, prefill_rows, rescored, weigh
+from funcmla.kernels.device.prefill_work import clear_tiles, find_block, finish_rows, has_work
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.rows import load_rows, offsets, store_rows
-from funcmla.kernels.device.softmax import FLOOR, softmax_step
+from funcmla.kernels.device.softmax import FLOOR
 from funcmla.kernels.launch import Launch, Launcher
 from funcmla.kernels.prefill_call import Prefill, programs, shared_arguments
 from funcmla.kernels.targets import Target
@@ -22,11 +23,13 @@ def _load_part(tensor, index, head, live, WIDTH: tl.constexpr, COLUMNS: tl.const
 
 @triton.jit
 def _attend_tiles(
-    state, query, query_rope, k_content, k_rope, value, packed, block, limit, start, stop, scale,
+    state, query, query_rope, tensors, requests, packed, block, token, start, stop, scale,
     CONTENT: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ):  # fmt: skip
     top, total, sums = state
+    k_content, k_rope, value = tensors
+    queries, limit = prefill_rows(block, token[:, None]), visible_keys(requests, block.sight, token)
     group, rope_group = block.head // packed.content_heads, block.head // packed.rope_heads
     for at in range(start, stop, KEYS):
         key = at + tl.arange(0, KEYS)
@@ -38,9 +41,11 @@ def _attend_tiles(
         if ROPE:
             rope = _load_part(k_rope, index, rope_group, live, ROPE, query_rope.shape[1])
             scores = tl.dot(query_rope, rope.T, scores, input_precision="ieee")
+        scores = rescored(requests, scores, scale, queries, key[None, :])
         if MASKED:
+            scores = masked(requests, scores, queries, key[None, :])
             scores = tl.where(key[None, :] < limit[:, None], scores, -float("inf"))
-        weights, shrink, top, total = softmax_step(scores, scale, top, total)
+        weights, shrink, top, total = weigh(requests, scores, scale, top, total)
         values = _load_part(value, index, group, live, VALUE, sums.shape[1])
         sums = tl.dot(
             weights.to(values.dtype), values, sums * shrink[:, None], input_precision="ieee"
@@ -59,7 +64,7 @@ def ragged_prefill(
     block = find_block(requests, packed, tl.program_id(0), tl.arange(0, 128), ROWS)
     if has_work(block, resumes, stays_wide):
         token, live = block.first_token + tl.arange(0, ROWS), tl.arange(0, ROWS) < block.rows
-        head, limit = block.head, visible_keys(requests, block.sight, token)
+        head, tensors = block.head, (k_content, k_rope, value)
         query = (
             _load_part(q_content, token, head, live, CONTENT, CONTENT_COLUMNS) if CONTENT else None
         )
@@ -69,14 +74,19 @@ def ragged_prefill(
             tl.zeros([ROWS], tl.float32),
             tl.zeros([ROWS, VALUE_COLUMNS], tl.float32),
         )
-        unmasked = block.seen_by_all // KEYS * KEYS
+        first_clear, past_clear = clear_tiles(requests, block, KEYS)
+        if requests.spans is not None:
+            state = _attend_tiles(
+                state, query, query_rope, tensors, requests, packed, block, token,
+                0, first_clear * KEYS, scale, CONTENT, ROPE, VALUE, KEYS, MASKED=True,
+            )  # fmt: skip
         state = _attend_tiles(
-            state, query, query_rope, k_content, k_rope, value, packed, block, limit,
-            0, unmasked, scale, CONTENT, ROPE, VALUE, KEYS, MASKED=False,
+            state, query, query_rope, tensors, requests, packed, block, token,
+            first_clear * KEYS, past_clear * KEYS, scale, CONTENT, ROPE, VALUE, KEYS, MASKED=False,
         )  # fmt: skip
         top, total, sums = _attend_tiles(
-            state, query, query_rope, k_content, k_rope, value, packed, block, limit,
-            unmasked, block.seen_by_any, scale, CONTENT, ROPE, VALUE, KEYS, MASKED=True,
+            state, query, query_rope, tensors, requests, packed, block, token,
+            past_clear * KEYS, block.seen_by_any, scale, CONTENT, ROPE, VALUE, KEYS, MASKED=True,
         )  # fmt: skip
         row, columns = token.to(tl.int64) * requests.heads + head, tl.arange(0, VALUE_COLUMNS)
         result, row_lse = finish_rows(
@@ -115,7 +125,7 @@ def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Ten
         target, content, rope, call.value.shape[2], call.value.element_size(), aligned(*call[2:5])
     )
     assert tile is not None
-    arguments, state = shared_arguments(call)
+    arguments, state = shared_arguments(launch, call, tile.rows)
     arguments |= {
         "q_content": view(call.q_content),
         "q_rope": view(call.q_rope),

@@ -1,0 +1,63 @@
+"""A traced mod: a few elementwise operations, with PyTorch's type promotion made explicit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Unsupported(Exception):
+    """Names what a mod did that a kernel cannot."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """An operation's operands have one dtype, apart from a condition and a load's indices.
+
+    `value` is an "input"'s name, a "constant"'s number, or the slot of a "load"'s tensor.
+    """
+
+    op: str
+    dtype: torch.dtype
+    args: tuple["Node", ...] = ()
+    value: Any = None
+    scalar: bool = False  # 0-d in PyTorch, where it counts for less in type promotion
+
+    def __post_init__(self) -> None:
+        if self.dtype not in (torch.bool, *INTEGERS, *FLOATS):
+            raise Unsupported(f"values of {self.dtype}")
+
+
+Operand = Node | bool | int | float
+SCORE = Node("input", torch.float32, value="s")
+INDICES = tuple(
+    Node("input", torch.int64, value=name) for name in ("request", "head", "q_pos", "k_pos")
+)
+
+
+def cast(operand: Operand, dtype: torch.dtype) -> Node:
+    if not isinstance(operand, Node):
+        kind = bool if dtype == torch.bool else float if dtype.is_floating_point else int
+        return Node("constant", dtype, value=kind(operand), scalar=True)
+    if operand.dtype == dtype:
+        return operand
+    return Node("cast", dtype, (operand,), scalar=operand.scalar)
+
+
+def in_order(root: Node, seen: set[Node]) -> Iterator[Node]:
+    """The nodes under `root` that are not yet `seen`, each after its operands. It adds them."""
+    stack = [root]
+    while stack:
+        if waiting := [arg for arg in stack[-1].args if arg not in seen]:
+            stack += reversed(waiting)
+        elif (node := stack.pop()) not in seen:
+            seen.add(node)
+            yield node
+
+
+def inputs_of(root: Node) -> set[str]:
+    return {node.value for node in in_order(root, set()) if node.op == "input"}

@@ -1,0 +1,152 @@
+"""Triton source that computes a graph as PyTorch would.
+
+It runs in Triton and in Gluon kernels, so it creates no tensor that would need a layout.
+"""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from funcmla.compiler.mods.extents import Extent, fits, of_dtype, unwrapped
+from funcmla.compiler.mods.graph import INTEGERS, Node, in_order
+
+_OPERATORS = {
+    **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"},
+    **{"lt": "<", "le": "<=", "eq": "==", "ne": "!="},
+}
+
+
+class Value(NamedTuple):
+    name: str
+    type: str  # that the kernel holds it in: int1, int32, int64, float32 or float64
+    extent: Extent | None  # None for a float
+    rough: bool  # it depends on the score, whose last bits differ between kernels anyway
+
+    def as_type(self, type: str) -> str:
+        return self.name if type == self.type else f"{self.name}.to(tl.{type})"
+
+
+class Writer:
+    """Collects statements. `quick_tanh` allows NVIDIA's instruction, for rough values."""
+
+    def __init__(self, quick_tanh: bool = False) -> None:
+        self.quick_tanh = quick_tanh
+        self.lines = ["zero = request * 0"]
+        self._values: dict[Node, Value] = {}
+        self._seen: set[Node] = set()
+        self._names: dict[str, str] = {}
+
+    def let(self, expression: str) -> str:
+        if expression not in self._names:
+            self._names[expression] = f"v{len(self._names)}"
+            self.lines.append(f"{self._names[expression]} = {expression}")
+        return self._names[expression]
+
+    def function(self, parameters: str, result: str) -> str:
+        return "\n    ".join([f"def mod({parameters}):", *self.lines, f"return {result}\n"])
+
+    def value(self, root: Node) -> Value:
+        for node in in_order(root, self._seen):
+            self._values[node] = self._write(node, [self._values[arg] for arg in node.args])
+        return self._values[root]
+
+    def _write(self, node: Node, args: list[Value]) -> Value:
+        rough, dtype = node.value == "s" or any(arg.rough for arg in args), _spelled(node.dtype)
+        if node.dtype.is_floating_point:
+            type = "float64" if node.dtype == torch.float64 else "float32"
+            text = self._compute(node, args, type, rough)
+            if dtype != type and node.op not in ("constant", "load"):
+                text = f"({text}).to(tl.{dtype}).to(tl.{type})"
+            return Value(self.let(text), type, None, rough)
+        if node.dtype == torch.bool:
+            common = max([arg.type for arg in args], default="int1", key=_bits)
+            return Value(self.let(self._compute(node, args, common, rough)), "int1", (0, 1), rough)
+        extent = unwrapped(node, [arg.extent for arg in args])
+        operands = [] if node.op == "load" else [arg.extent or (0, 2**63) for arg in args]
+        text = self._compute(node, args, _holding(extent, *operands), rough)
+        if not fits(extent, node.dtype) and node.op != "constant":
+            text, extent = f"({text}).to(tl.{dtype})", of_dtype(node.dtype)
+        return Value(self.let(f"({text}).to(tl.{_holding(extent)})"), _holding(extent), extent, rough)
+
+    def _compute(self, node: Node, args: list[Value], type: str, rough: bool) -> str:
+        """The node's expression, with its operands as `type`."""
+        op, names = node.op, [arg.as_type(type) for arg in args]
+        if op in _OPERATORS:
+            return f" {_OPERATORS[op]} ".join(names)
+        match op:
+            case "input":
+                return str(node.value)
+            case "constant" if node.dtype == torch.bool:
+                return "zero == 0" if node.value else "zero != 0"
+            case "constant":
+                return f"zero.to(tl.{type}) + {_literal(node.value)}"
+            case "load":
+                return _load(node, args, type)
+            case "cast":
+                return f"{names[0]} != 0" if node.dtype == torch.bool else names[0]
+            case "where":
+                return f"tl.where({args[0].name}, {names[1]}, {names[2]})"
+            case "not":
+                return f"{names[0]} ^ (zero == 0)" if type == "int1" else f"-1 - {names[0]}"
+            case "minimum" | "maximum" if node.dtype.is_floating_point:
+                return f"tl.{op}({names[0]}, {names[1]}, tl.PropagateNan.ALL)"
+            case "abs" | "exp" | "exp2" | "log" | "log2" | "minimum" | "maximum":
+                return f"tl.{op}({', '.join(names)})"
+            case "tanh" if rough and self.quick_tanh and type == "float32":
+                return f"quick_tanh({names[0]})"
+            case "div" if (factor := _reciprocal(node.args[1], rough)) is not None:
+                return f"{names[0]} * {_literal(factor)}"
+            case "div" if rough:
+                return " / ".join(names)
+            case "floor_divide" | "remainder" if all(_is_natural(arg) for arg in args):
+                return (" % " if op == "remainder" else " // ").join(names)
+        return f"{op}({', '.join(names)})"
+
+
+def _spelled(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _bits(type: str) -> int:
+    return int(type.lstrip("intfloa"))
+
+
+def _holding(*extents: Extent) -> str:
+    return "int32" if all(fits(extent, torch.int32) for extent in extents) else "int64"
+
+
+def _is_natural(value: Value) -> bool:
+    return value.extent is not None and value.extent[0] >= 0
+
+
+def _literal(number: float) -> str:
+    return repr(number) if math.isfinite(number) else f'float("{number}")'
+
+
+def _reciprocal(divisor: Node, rough: bool) -> float | None:
+    """What to multiply by instead, if that gives the same bits or they do not matter."""
+    if divisor.op != "constant" or not 2**-100 < abs(divisor.value) < 2**100:
+        return None
+    return 1 / divisor.value if rough or abs(math.frexp(divisor.value)[0]) == 0.5 else None
+
+
+def _load(node: Node, indices: list[Value], type: str) -> str:
+    tensor = f"tensors[{node.value}]"
+    offsets = [
+        f"offset({tensor}, {axis}, {index.name}, {not _is_natural(index)})"
+        for axis, index in enumerate(indices)
+    ]
+    loaded = f"tl.load({' + '.join([f'{tensor}.base', *offsets])})"
+    if node.dtype == torch.bool:
+        return f"{loaded}.to(tl.int32) != 0"
+    return loaded if node.dtype in INTEGERS else f"{loaded}.to(tl.{type})"
+
+
+@lru_cache(1024)
+def source(root: Node, scores: bool, quick_tanh: bool) -> str:
+    """A function of the captured `tensors` and then the mod's own arguments, as int32."""
+    writer = Writer(quick_tanh)
+    result = writer.value(root).name
+    return writer.function(f"tensors, {'s, ' * scores}request, head, q_pos, k_pos", result)

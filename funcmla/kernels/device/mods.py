@@ -1,0 +1,80 @@
+"""Applying `mask_mod` and `score_mod` to a tile of scores."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from funcmla.kernels.device.requests import global_position, load_span
+from funcmla.kernels.device.softmax import LOG2_E, base_two_step, softmax_step
+
+
+class Rows(NamedTuple):
+    """A tile's queries. `head` and `position` broadcast against its scores, as keys must."""
+
+    request: Any
+    head: Any
+    position: Any
+    origin: Any  # the local key from which the kernel counts
+
+
+@triton.jit
+def decode_rows(requests, piece, row):
+    token = row // requests.heads
+    return Rows(piece.request, row % requests.heads, token + piece.sight.shift, piece.sight.origin)
+
+
+@triton.jit
+def prefill_rows(block, token):
+    return Rows(block.request, block.head, token + block.sight.shift, block.sight.origin)
+
+
+@triton.jit
+def _indices(requests, mod, rows, key):
+    k_pos = global_position(requests, key + rows.origin)
+    return rows.request + mod.first_request, rows.head + mod.first_head, rows.position, k_pos
+
+
+@triton.jit
+def rescored(requests, scores, scale, rows, key):
+    """With a score mod, its results as exponents of two. Otherwise the scores as they are."""
+    if len(requests.score):
+        mod = requests.score
+        request, head, q_pos, k_pos = _indices(requests, mod, rows, key)
+        changed = mod.function(mod.tensors, scores * scale, request, head, q_pos, k_pos)
+        changed, _ = tl.broadcast(tl.cast(changed, tl.float32) * LOG2_E, scores)
+        # This keeps the product from being fused into the subtraction of its own rounded maximum,
+        # which for a score such as -1e30 would leave a difference large enough to overflow.
+        scores = tl.minimum(changed, 3e38, tl.PropagateNan.ALL)
+    return scores
+
+
+@triton.jit
+def masked(requests, scores, rows, key):
+    if len(requests.mask):
+        mod = requests.mask
+        request, head, q_pos, k_pos = _indices(requests, mod, rows, key)
+        shown = mod.function(mod.tensors, request, head, q_pos, k_pos)
+        scores = tl.where(shown, scores, -float("inf"))
+    return scores
+
+
+@triton.jit
+def weigh(requests, scores, scale, top, total):
+    """`softmax_step`, of what `rescored` returned."""
+    if len(requests.score):
+        return base_two_step(scores, 1.0, top, total)
+    else:
+        return softmax_step(scores, scale, top, total)
+
+
+@triton.jit
+def clear_keys(requests, piece, seen_by_all):
+    """The keys that every row of a piece is known to see, so that their tiles need no mask."""
+    first = piece.sight.key_from
+    if requests.spans is not None:
+        _, _, first, stop = load_span(requests, piece.request, piece.request < requests.size)
+        seen_by_all = tl.minimum(seen_by_all, stop)
+    elif len(requests.mask):
+        seen_by_all *= 0
+    return first, seen_by_all

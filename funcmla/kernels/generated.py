@@ -1,0 +1,61 @@
+"""Device functions from source text.
+
+Triton tells functions inside a tuple apart by their names alone, in its disk cache too. So each
+name ends in a hash of all that the function does.
+"""
+
+import hashlib
+import inspect
+import linecache
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from funcmla.kernels.device import arithmetic
+
+_by_name: dict[str, Any] = {}
+
+
+@cache
+def device_function(source: str) -> Any:
+    """`source` defines `mod`, and may call `tl` and the functions of `arithmetic`."""
+    function = _define(source, "", {name: vars(arithmetic)[name] for name in arithmetic.__all__})
+    function.fn.source = source
+    return function
+
+
+@lru_cache(1024)
+def calling(function: Any, parameters: str) -> Any:
+    """A device function that drops its first argument, the captured tensors, and calls a user's."""
+    source = f"def mod(tensors, {parameters}):\n    return theirs({parameters})\n"
+    if isinstance(function, triton.JITFunction):
+        closure = inspect.getclosurevars(function.fn).nonlocals
+        identity = f"{function.cache_key}{closure}"
+    else:
+        identity = str(id(function))  # interpreted; the result keeps it alive
+    return _define(source, identity, {"theirs": function})
+
+
+def _define(source: str, identity: str, callees: dict[str, Any]) -> Any:
+    name = "mod_" + hashlib.sha256((source + identity).encode()).hexdigest()[:32]
+    if name not in _by_name:
+        source, file = source.replace("def mod(", f"def {name}(", 1), f"<funcmla {name}>"
+        # Triton reads a function's source again. An entry with no time is never taken for stale.
+        linecache.cache[file] = len(source), None, source.splitlines(True), file
+        scope = {"__name__": __name__, "tl": tl, **callees}
+        exec(compile(source, file, "exec"), scope)
+        _by_name.setdefault(name, triton.jit(scope[name]))
+    return _by_name[name]
+
+
+def recipe(function: Any) -> tuple[Callable[[str], Any], tuple[str]]:
+    """How another process makes the same function, in the form of `__reduce__`."""
+    if not hasattr(function.fn, "source"):
+        raise ValueError(
+            "a @triton.jit mod that was defined under TRITON_INTERPRET=1 cannot be compiled; "
+            "unset that variable"
+        )
+    return device_function, (function.fn.source,)
