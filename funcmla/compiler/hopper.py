@@ -4,7 +4,7 @@ import importlib
 import warnings
 from typing import Any
 
-# "decode" or "prefill", and then its mods: one that Gluon cannot take spoils no other call.
+# "decode" or "prefill", and then any mods: one that Gluon cannot take spoils no other call.
 Attempt = tuple[Any, ...]
 
 _kernels: dict[str, Any] = {}

@@ -22,6 +22,7 @@ from funcmla.core.state import State, empty_state, rows_of
 from funcmla.core.weights import Weights
 from funcmla.kernels import replay
 from funcmla.kernels.decode_call import Decode
+from funcmla.kernels.generated import PLAIN_ATTENTION
 from funcmla.kernels.launch import CompileError, Launcher
 from funcmla.kernels.portable import cache as cache_kernels
 from funcmla.kernels.portable import decode, merge, prefill
@@ -59,10 +60,10 @@ class KernelPrimitives(Primitives):
     def in_sight(self, scoring: Scoring, call: Call) -> Call:
         if scoring.mask_mod is None:
             return call
-        mask = bind(replace(scoring, score_mod=None), call, self.target).mask
-        if mask is None or mask.graph is None:
+        mask = bind(replace(scoring, score_mod=None), call, self.target).mask_graph
+        if mask is None:
             return call
-        return call.on(without_hidden_keys(call.batch, mask.graph, call.out_shape[1]))
+        return call.on(without_hidden_keys(call.batch, mask, call.out_shape[1]))
 
     def _obstacle(self, widths: tuple[int, int, int], dtype: torch.dtype) -> str | None:
         if not prefill.tile_for(self.target, *widths, dtype.itemsize):
@@ -139,7 +140,7 @@ class KernelPrimitives(Primitives):
             )
         requests = records.requests(call.batch, call.out_shape[1], scoring.causal)
         queries = mods.added_to(requests, call.batch), scoring.scale
-        work = Prefill(*call.q, *keys, found.key_start, *queries, carry, dtype, mods.bounds)
+        work = Prefill(*call.q, *keys, found.key_start, *queries, carry, dtype, mods.functions)
         state = State(*self._run_best("prefill", prefill.attend, work, self.launch))
         return carry if carry is not None and state.out is carry.out else state
 
@@ -153,7 +154,9 @@ class KernelPrimitives(Primitives):
             return empty_state(call.out_shape, dtype, call.device)
         return State(*self._run_best("decode", decode.attend, work, self.launch))
 
-    def _decode(self, scoring: Scoring, mods: Mods, call: Call, dtype: torch.dtype) -> Decode | None:
+    def _decode(
+        self, scoring: Scoring, mods: Mods, call: Call, dtype: torch.dtype
+    ) -> Decode | None:
         """None if there is nothing to attend. What this reads, `_replayed` has in its key."""
         q, cache, batch, _, _ = call
         (tokens, heads, _), table = q.content.shape, records.table(cache, batch)
@@ -167,7 +170,7 @@ class KernelPrimitives(Primitives):
             scoring.scale,
             records.typical_query_len(batch) * heads,
             dtype,
-            mods.bounds,
+            mods.functions,
         )
 
     def _replayed(
@@ -256,8 +259,7 @@ class KernelPrimitives(Primitives):
     ) -> tuple[Tensor, Tensor]:
         """The Hopper kernel where it applies, else the portable one."""
         if self.backend != "triton" and self.target.name == "sm_90":
-            mods = (mod.function.fn for mod in (work.requests.mask, work.requests.score) if mod)
-            attempt = name, *mods
+            attempt = (name,) if work.mods is PLAIN_ATTENTION else (name, work.mods)
             kernel = hopper.kernel(attempt, required=self.backend == "hopper")
             if reason := kernel.refusal(work) if kernel else "Gluon failed to compile":
                 self.explain(f"not the Hopper kernel: {reason}")

@@ -1,6 +1,6 @@
 """The records that kernels take. A field is a tensor on the host and a pointer in a kernel."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -30,13 +30,13 @@ class Captured(NamedTuple):
     strides: tuple[int, ...]
 
 
-class Mod(NamedTuple):
-    """A device function of `tensors` and a mod's arguments, and the caller's first indices."""
+class ModInputs(NamedTuple):
+    """The caller's numbers for request 0 and head 0, and the tensors that each mod captures."""
 
-    function: Any
     first_request: int
     first_head: int
-    tensors: tuple[Captured, ...]
+    mask: tuple[Captured, ...]
+    score: tuple[Captured, ...]
 
 
 class Requests(NamedTuple):
@@ -56,8 +56,7 @@ class Requests(NamedTuple):
     heads: int
     causal: int
     shard: tuple[int, int, int] | None  # rank, world and interleave; None compiles them away
-    mask: Mod | tuple[()] = ()
-    score: Mod | tuple[()] = ()
+    mods: ModInputs | None = None
     # For each request in decode, and each slot in prefill: the keys from and to which the mask may
     # show anything, and those from and to which it hides nothing.
     spans: Tensor | None = None

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcmla.kernels.arguments import Paged, Requests, Split, Table, dense
+from funcmla.kernels.generated import PLAIN_ATTENTION, ModFunctions
 from funcmla.kernels.launch import Launch, Launcher
 from funcmla.kernels.portable.combine import MOST_PIECES, combine
 from funcmla.kernels.portable.survey import survey_requests, with_spans
@@ -23,7 +24,7 @@ class Decode(NamedTuple):
     scale: float
     rows: int  # a typical request's tokens × heads
     dtype: torch.dtype
-    bounds: Any = None  # of the mask, for `survey`
+    mods: ModFunctions = PLAIN_ATTENTION
     empty: Callable[..., Tensor] = torch.empty  # a replay repeats only the allocations made with it
 
 
@@ -70,13 +71,14 @@ def launch_split(
         "lse": lse,
         "LATENT": latent,
     }
-    if call.bounds is not None:
-        surveyed = {"requests": requests, "capacity": call.table.capacity, "BOUNDS": call.bounds}
+    if call.mods.bounds is not None:
+        surveyed = {"requests": requests, "capacity": call.table.capacity, "MODS": call.mods}
         requests = with_spans(launch, survey_requests, requests.size, surveyed, call.empty)
     inputs = {
         "requests": requests,
         "table": call.table,
         "scale": call.scale,
+        "MODS": call.mods,
         "ROPE": call.cache.rope,
         "PAGE": call.cache.pages.shape[1],
     }

@@ -1,13 +1,13 @@
 """Device functions from source text.
 
-Triton tells functions inside a tuple apart by their names alone, in its disk cache too. So each
-name ends in a hash of all that the function does.
+Triton tells one `ModFunctions` from another by its `repr` alone, in its disk cache too. So each
+function's name ends in a hash of all that it does.
 """
 
 import hashlib
 import inspect
 import linecache
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
@@ -51,11 +51,34 @@ def _define(source: str, identity: str, callees: dict[str, Any]) -> Any:
     return _by_name[name]
 
 
-def recipe(function: Any) -> tuple[Callable[[str], Any], tuple[str]]:
-    """How another process makes the same function, in the form of `__reduce__`."""
-    if not hasattr(function.fn, "source"):
-        raise ValueError(
-            "a @triton.jit mod that was defined under TRITON_INTERPRET=1 cannot be compiled; "
-            "unset that variable"
+@dataclass(frozen=True, eq=False, repr=False)
+class ModFunctions:
+    """What a kernel takes as `MODS`. Get one from `mod_functions`, which makes each only once."""
+
+    mask: Any
+    score: Any
+    bounds: Any  # of the mask over ranges, for `survey`
+
+    def __repr__(self) -> str:
+        return "_".join(
+            ["mods", *(f.fn.__name__ if f is not None else "none" for f in self._all())]
         )
-    return device_function, (function.fn.source,)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not all(f is None or hasattr(f.fn, "source") for f in self._all()):
+            raise ValueError(
+                "a @triton.jit mod that was defined under TRITON_INTERPRET=1 cannot be compiled; "
+                "unset that variable"
+            )
+        return _from_sources, tuple(None if f is None else f.fn.source for f in self._all())
+
+    def _all(self) -> tuple[Any, ...]:
+        return self.mask, self.score, self.bounds
+
+
+mod_functions = cache(ModFunctions)
+PLAIN_ATTENTION = mod_functions(None, None, None)
+
+
+def _from_sources(*sources: str | None) -> ModFunctions:
+    return mod_functions(*(source and device_function(source) for source in sources))

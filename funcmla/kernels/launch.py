@@ -94,8 +94,8 @@ def _stand_in(value: Any) -> Any:
         return _StandInTensor(value.dtype, False)
     if isinstance(value, tuple):
         return tuple.__new__(kind, map(_stand_in, value))
-    if value is None or callable(value):
-        return value
+    if value is None:
+        return None
     return replace(value, base=_StandInTensor(value.base.dtype, True))
 
 
@@ -117,7 +117,7 @@ def _kinds(values: Iterable[Any], kinds: list[Any]) -> list[Any]:
         elif hasattr(value, "block_shape"):
             kinds.append((value.base.dtype, value.layout.swizzle_byte_width, *value.block_shape))
         else:
-            kinds.append(value.fn if callable(value) else value.dtype)
+            kinds.append(value.dtype)
     return kinds
 
 

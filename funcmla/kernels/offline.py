@@ -14,7 +14,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 
-from funcmla.kernels import generated
 from funcmla.kernels.costs import Cost, cost_of
 from funcmla.kernels.launch import CompileError, Launch
 from funcmla.kernels.targets import Target
@@ -31,8 +30,7 @@ def build(launches: Sequence[Launch], target: Target) -> list[Cost]:
     ]
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.TemporaryDirectory() as folder:
-        with (work := Path(folder, "work")).open("wb") as file:
-            _Pickler(file).dump((named, target))
+        (work := Path(folder, "work")).write_bytes(pickle.dumps((named, target)))
         command = [sys.executable, "-m", __name__, str(work)]
         child = subprocess.run(command, env=environment, capture_output=True, text=True)
         if child.returncode:
@@ -41,18 +39,12 @@ def build(launches: Sequence[Launch], target: Target) -> list[Cost]:
     return costs
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        is_device_function = callable(value) and hasattr(value, "fn")
-        return generated.recipe(value) if is_device_function else NotImplemented
-
-
 def _build(launch: Launch, target: Target) -> Cost:
     kernel, constants, attributes = launch.kernel, {}, {}
 
     def type_of(value: Any, path: tuple[int, ...], constant: bool) -> Any:
         """As Triton's launcher specialises an argument."""
-        if constant or value is None or callable(value) or (type(value) is int and value == 1):
+        if constant or value is None or (type(value) is int and value == 1):
             constants[path] = value
             return "constexpr"
         if isinstance(value, tuple):

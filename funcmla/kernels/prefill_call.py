@@ -7,6 +7,7 @@ from torch import Tensor
 
 from funcmla.kernels.arguments import Requests, dense
 from funcmla.kernels.device.prefill_work import Packed
+from funcmla.kernels.generated import PLAIN_ATTENTION, ModFunctions
 from funcmla.kernels.launch import Launcher
 from funcmla.kernels.portable.survey import survey_blocks, with_spans
 
@@ -27,7 +28,7 @@ class Prefill(NamedTuple):
     scale: float
     carry: tuple[Tensor, Tensor] | None  # a contiguous float32 state, which is overwritten
     dtype: torch.dtype
-    bounds: Any = None  # of the mask, for `survey`
+    mods: ModFunctions = PLAIN_ATTENTION
 
 
 def programs(call: Prefill, rows: int) -> int:
@@ -57,8 +58,8 @@ def shared_arguments(
     band = next((n for n in range(fitting, 1, -1) if requests.heads % n == 0), 1)
     sharing = requests.heads // groups, requests.heads // call.k_rope.shape[1]
     packed = Packed(call.key_start, keys, band, *sharing)
-    if call.bounds is not None:
-        surveyed = {"requests": requests, "packed": packed, "BOUNDS": call.bounds, "ROWS": rows}
+    if call.mods.bounds is not None:
+        surveyed = {"requests": requests, "packed": packed, "MODS": call.mods, "ROWS": rows}
         slots = programs(call, rows) // requests.heads
         requests = with_spans(launch, survey_blocks, slots, surveyed)
     arguments = {
@@ -71,5 +72,6 @@ def shared_arguments(
         "stays_wide": int(stays_wide),
         "scale": call.scale,
         "VALUE": width,
+        "MODS": call.mods,
     }
     return arguments, (wide if stays_wide else out, lse)

@@ -139,12 +139,15 @@ class _Slots:
         encoders, values = dict(kernel.encoders), [*kernel.preamble(*launch.grid, self.stream)]
         for at, name in enumerate(launch.kernel.arg_names):
             value = launch.arguments[name]
-            values += self._encoded(value, encoders[at]) if at in encoders else [self._plain(value)]
+            if at in encoders:
+                values += self._encoded(value, encoders[at])
+            else:
+                values.append(value if name.isupper() else self._plain(value))
         return kernel.launcher, self._gather(values)
 
     def _plain(self, value: Any) -> Any:
         """A constant for the launcher, or the slot that will hold what it takes."""
-        if value is None or type(value) in (int, bool) or callable(value):
+        if value is None or type(value) in (int, bool):
             return value
         if id(value) in self.known:
             return self.known[id(value)]

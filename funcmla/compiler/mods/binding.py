@@ -16,57 +16,50 @@ from funcmla.core.modes import is_followed
 from funcmla.core.primitives import name_of
 from funcmla.core.scoring import Scoring, is_device_function
 from funcmla.kernels import generated
-from funcmla.kernels.arguments import Captured, Mod, Requests
+from funcmla.kernels.arguments import Captured, ModInputs, Requests
 from funcmla.kernels.targets import Target
 
 
-class Bound(NamedTuple):
-    """One mod, with the tensors that it captures at this call."""
-
-    function: Any
+class _Bound(NamedTuple):
+    function: Any = None
     tensors: tuple[Tensor, ...] = ()
     graph: Node | None = None  # None for a user's own device function
 
 
 class Mods(NamedTuple):
-    mask: Bound | None = None
-    score: Bound | None = None
+    """Both mods, with the tensors that they capture at this call."""
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        """Each once."""
-        found = {id(tensor): tensor for mod in self if mod for tensor in mod.tensors}
-        return [*found.values()]
+    functions: generated.ModFunctions
+    mask_tensors: tuple[Tensor, ...] = ()
+    score_tensors: tuple[Tensor, ...] = ()
+    mask_graph: Node | None = None
 
     @property
     def obstacle(self) -> str | None:
         """Why they must run in PyTorch, if they must. No gradient flows through a mask."""
-        if self.score and is_followed(*self.score.tensors):
+        if self.score_tensors and is_followed(*self.score_tensors):
             return "score_mod captures a tensor that needs a gradient"
         return None
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Each once."""
+        return tuple({id(x): x for x in self.mask_tensors + self.score_tensors}.values())
 
     @property
     def identity(self) -> Hashable:
         """Calls that agree in this, and in their `tensors`' layouts, make the same launches."""
         places = {id(tensor): place for place, tensor in enumerate(self.tensors)}
-        return tuple(mod and (mod.function.fn, *[places[id(x)] for x in mod.tensors]) for mod in self)
-
-    @property
-    def bounds(self) -> Any:
-        """The device function that bounds the mask over ranges, if one can."""
-        graph = self.mask and self.mask.graph
-        source = graph and bounds.source(graph, reads_tensors=True)
-        return generated.device_function(source) if source else None
+        return self.functions, *[places[id(tensor)] for tensor in self.score_tensors]
 
     def added_to(self, requests: Requests, batch: Batch) -> Requests:
         if self is NO_MODS:
             return requests
-        firsts = batch._lengths.first, batch.first_head
-        mask, score = (Mod(x.function, *firsts, _captured(x.tensors)) if x else () for x in self)
-        return requests._replace(mask=mask, score=score)
+        captured = map(_captured, (self.mask_tensors, self.score_tensors))
+        return requests._replace(mods=ModInputs(batch._lengths.first, batch.first_head, *captured))
 
 
-NO_MODS = Mods()
+NO_MODS = Mods(generated.PLAIN_ATTENTION)
 
 
 def _captured(tensors: tuple[Tensor, ...]) -> tuple[Captured, ...]:
@@ -75,16 +68,19 @@ def _captured(tensors: tuple[Tensor, ...]) -> tuple[Captured, ...]:
 
 def bind(scoring: Scoring, call: Call, target: Target) -> Mods:
     """Raises if a kernel cannot run them."""
-    mask, score = scoring.mask_mod, scoring.score_mod
-    if mask is None and score is None:
+    if scoring.mask_mod is None and scoring.score_mod is None:
         return NO_MODS
-    return Mods(
-        None if mask is None else _bind("mask_mod", mask, call, target),
-        None if score is None else _bind("score_mod", score, call, target),
-    )
+    mask = _bind("mask_mod", scoring.mask_mod, call, target)
+    score = _bind("score_mod", scoring.score_mod, call, target)
+    source = mask.graph and bounds.source(mask.graph, reads_tensors=True)
+    bounding = generated.device_function(source) if source else None
+    functions = generated.mod_functions(mask.function, score.function, bounding)
+    return Mods(functions, mask.tensors, score.tensors, mask.graph)
 
 
-def _bind(role: str, mod: Callable[..., Any], call: Call, target: Target) -> Bound:
+def _bind(role: str, mod: Callable[..., Any] | None, call: Call, target: Target) -> _Bound:
+    if mod is None:
+        return _Bound()
     scores = role == "score_mod"
     if is_device_function(mod):
         parameters = "s, " * scores + "request, head, q_pos, k_pos"
@@ -92,7 +88,7 @@ def _bind(role: str, mod: Callable[..., Any], call: Call, target: Target) -> Bou
             inspect.signature(mod.fn).bind(*parameters.split())  # type: ignore[attr-defined]
         except TypeError:
             raise TypeError(f"{role} {name_of(mod)} must take ({parameters})") from None
-        return Bound(generated.calling(mod, parameters))
+        return _Bound(generated.calling(mod, parameters))
     try:
         graph, tensors = trace(mod, scores, call.device)
     except Unsupported as what:
@@ -103,7 +99,7 @@ def _bind(role: str, mod: Callable[..., Any], call: Call, target: Target) -> Bou
     # The instruction errs far less than 16-bit keys do, and three times as many cost too much.
     quick_tanh = target.capability > 0 and call.dtype.itemsize == 2
     function = generated.device_function(values.source(graph, scores, quick_tanh))
-    return Bound(function, tuple(_placed(role, tensor, call) for tensor in tensors), graph)
+    return _Bound(function, tuple(_placed(role, tensor, call) for tensor in tensors), graph)
 
 
 def _placed(role: str, tensor: Tensor, call: Call) -> Tensor:

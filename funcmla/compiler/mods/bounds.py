@@ -125,7 +125,9 @@ class _Bounder:
 
     def _ends(self, node: Node, args: list[Interval]) -> tuple[str, str] | None:
         if node.op == "input":
-            ends = ["request"] * 2 if node.value == "request" else [f"{node.value}[{i}]" for i in "01"]
+            ends = (
+                ["request"] * 2 if node.value == "request" else [f"{node.value}[{i}]" for i in "01"]
+            )
             return f"tl.cast({ends[0]}, tl.int64)", f"tl.cast({ends[1]}, tl.int64)"
         (low, high, _), (other_low, other_high, (least, greatest)) = args[0], args[-1]
         match node.op:
@@ -146,7 +148,9 @@ class _Bounder:
                 return f"tl.maximum(tl.maximum({low}, -{high}), 0)", f"tl.maximum({high}, -{low})"
             case "where":
                 first, second = args[1], args[2]
-                template = f"tl.where({low}, {{1}}, tl.where({high}, tl.{{0}}({{1}}, {{2}}), {{2}}))"
+                template = (
+                    f"tl.where({low}, {{1}}, tl.where({high}, tl.{{0}}({{1}}, {{2}}), {{2}}))"
+                )
                 return (
                     template.format("minimum", first.low, second.low),
                     template.format("maximum", first.high, second.high),

@@ -38,7 +38,9 @@ class _Trace:
             return value.node
         if isinstance(value, Tensor):
             if value.numel() != 1:
-                raise Unsupported(f"a captured tensor of shape {list(value.shape)} without indexing")
+                raise Unsupported(
+                    f"a captured tensor of shape {list(value.shape)} without indexing"
+                )
             return self.load(value, (0,) * value.ndim)
         if isinstance(value, _Row):
             raise Unsupported(_Row.PROBLEM)
@@ -69,7 +71,9 @@ class _Trace:
 
 @lru_cache(4096)
 def _load(slot: int, dtype: torch.dtype, *indices: Node | int) -> Node:
-    nodes = tuple(index if isinstance(index, Node) else cast(index, torch.int64) for index in indices)
+    nodes = tuple(
+        index if isinstance(index, Node) else cast(index, torch.int64) for index in indices
+    )
     for node in nodes:
         if node.dtype not in INTEGERS[-2:]:
             raise Unsupported(f"indexing with {node.dtype}")
@@ -135,7 +139,9 @@ class Symbol:
         return partial(self.trace.call, method, self)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         if name == "__getitem__":
             return _trace_among(args[1]).index(*args)
@@ -190,7 +196,9 @@ for _name, _what in {
 
 @lru_cache(4096, typed=True)
 def _as_result(value: Node | float, scores: bool) -> Node:
-    if not scores and not (value.dtype == torch.bool if isinstance(value, Node) else type(value) is bool):
+    if not scores and not (
+        value.dtype == torch.bool if isinstance(value, Node) else type(value) is bool
+    ):
         found = value.dtype if isinstance(value, Node) else type(value).__name__
         raise TypeError(f"mask_mod must return booleans, got {found}")
     return cast(value, torch.float32 if scores else torch.bool)

@@ -68,7 +68,9 @@ class Writer:
         text = self._compute(node, args, _holding(extent, *operands), rough)
         if not fits(extent, node.dtype) and node.op != "constant":
             text, extent = f"({text}).to(tl.{dtype})", of_dtype(node.dtype)
-        return Value(self.let(f"({text}).to(tl.{_holding(extent)})"), _holding(extent), extent, rough)
+        return Value(
+            self.let(f"({text}).to(tl.{_holding(extent)})"), _holding(extent), extent, rough
+        )
 
     def _compute(self, node: Node, args: list[Value], type: str, rough: bool) -> str:
         """The node's expression, with its operands as `type`."""

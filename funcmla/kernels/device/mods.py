@@ -30,18 +30,17 @@ def prefill_rows(block, token):
 
 
 @triton.jit
-def _indices(requests, mod, rows, key):
-    k_pos = global_position(requests, key + rows.origin)
-    return rows.request + mod.first_request, rows.head + mod.first_head, rows.position, k_pos
+def _indices(requests, rows, key):
+    request, head = rows.request + requests.mods.first_request, rows.head + requests.mods.first_head
+    return request, head, rows.position, global_position(requests, key + rows.origin)
 
 
 @triton.jit
-def rescored(requests, scores, scale, rows, key):
+def rescored(requests, scores, scale, rows, key, MODS: tl.constexpr):
     """With a score mod, its results as exponents of two. Otherwise the scores as they are."""
-    if len(requests.score):
-        mod = requests.score
-        request, head, q_pos, k_pos = _indices(requests, mod, rows, key)
-        changed = mod.function(mod.tensors, scores * scale, request, head, q_pos, k_pos)
+    if MODS.score is not None:
+        request, head, q_pos, k_pos = _indices(requests, rows, key)
+        changed = MODS.score(requests.mods.score, scores * scale, request, head, q_pos, k_pos)
         changed, _ = tl.broadcast(tl.cast(changed, tl.float32) * LOG2_E, scores)
         # This keeps the product from being fused into the subtraction of its own rounded maximum,
         # which for a score such as -1e30 would leave a difference large enough to overflow.
@@ -50,31 +49,30 @@ def rescored(requests, scores, scale, rows, key):
 
 
 @triton.jit
-def masked(requests, scores, rows, key):
-    if len(requests.mask):
-        mod = requests.mask
-        request, head, q_pos, k_pos = _indices(requests, mod, rows, key)
-        shown = mod.function(mod.tensors, request, head, q_pos, k_pos)
+def masked(requests, scores, rows, key, MODS: tl.constexpr):
+    if MODS.mask is not None:
+        request, head, q_pos, k_pos = _indices(requests, rows, key)
+        shown = MODS.mask(requests.mods.mask, request, head, q_pos, k_pos)
         scores = tl.where(shown, scores, -float("inf"))
     return scores
 
 
 @triton.jit
-def weigh(requests, scores, scale, top, total):
+def weigh(scores, scale, top, total, MODS: tl.constexpr):
     """`softmax_step`, of what `rescored` returned."""
-    if len(requests.score):
+    if MODS.score is not None:
         return base_two_step(scores, 1.0, top, total)
     else:
         return softmax_step(scores, scale, top, total)
 
 
 @triton.jit
-def clear_keys(requests, piece, seen_by_all):
+def clear_keys(requests, piece, seen_by_all, MODS: tl.constexpr):
     """The keys that every row of a piece is known to see, so that their tiles need no mask."""
     first = piece.sight.key_from
     if requests.spans is not None:
         _, _, first, stop = load_span(requests, piece.request, piece.request < requests.size)
         seen_by_all = tl.minimum(seen_by_all, stop)
-    elif len(requests.mask):
+    elif MODS.mask is not None:
         seen_by_all *= 0
     return first, seen_by_all

@@ -86,9 +86,9 @@ def block_in_slot(requests, packed, slot, head, probes, ROWS: tl.constexpr):
 
 
 @triton.jit
-def clear_tiles(requests, block, KEYS: tl.constexpr):
+def clear_tiles(block, KEYS: tl.constexpr, MODS: tl.constexpr):
     """The first tile that needs no mask of any kind, and the first after it that does."""
-    if len(requests.mask):
+    if MODS.mask is not None:
         stop = tl.minimum(block.seen_by_all, block.clear_to) // KEYS
         return tl.minimum(ceil_div(block.clear_from, KEYS), stop), stop
     else:

@@ -80,9 +80,9 @@ def _scores(shared, q_left, tile, pieces, ROPE: gl.constexpr, COPIED: gl.constex
 
 
 @gluon.jit
-def _hide(scores, requests, piece, queries, at):
+def _hide(scores, requests, piece, queries, at, MODS: gl.constexpr):
     layout: gl.constexpr = scores.type.layout
-    scores = masked(requests, scores, queries, keys_from(at, scores))
+    scores = masked(requests, scores, queries, keys_from(at, scores), MODS)
     token = (piece.first_row + gl.arange(0, 64, each_row(layout))) // requests.heads
     key = (at + gl.arange(0, KEYS, each_column(layout)))[None, :]
     scores = gl.where(key >= piece.sight.key_from, scores, -float("inf"))
@@ -90,13 +90,22 @@ def _hide(scores, requests, piece, queries, at):
 
 
 @gluon.jit
-def _score(shared, requests, split, lse, scale, ROPE: gl.constexpr, COPIED: gl.constexpr):
+def _score(
+    shared,
+    requests,
+    split,
+    lse,
+    scale,
+    ROPE: gl.constexpr,
+    COPIED: gl.constexpr,
+    MODS: gl.constexpr,
+):
     rows: gl.constexpr = each_row(accumulator(KEYS))
     tile, pieces = 0, 0
     piece = announced(shared, pieces)
     while piece.tiles > 0:
         seen_by_all = visible_keys(requests, piece.sight, piece.first_row // requests.heads)
-        clear_from, clear_to = clear_keys(requests, piece, seen_by_all)
+        clear_from, clear_to = clear_keys(requests, piece, seen_by_all, MODS)
         queries = decode_rows(requests, piece, (piece.first_row + gl.arange(0, 64, rows))[:, None])
         half = 2 * tile + pieces
         wait_for(shared.loaded, half)
@@ -107,10 +116,10 @@ def _score(shared, requests, split, lse, scale, ROPE: gl.constexpr, COPIED: gl.c
         top, total = gl.full([64], FLOOR, gl.float32, rows), gl.zeros([64], gl.float32, rows)
         for at in range(piece.first_key, piece.first_key + piece.tiles * KEYS, KEYS):
             scores = _scores(shared, left, tile, pieces, ROPE, COPIED)
-            scores = rescored(requests, scores, scale, queries, keys_from(at, scores))
+            scores = rescored(requests, scores, scale, queries, keys_from(at, scores), MODS)
             if (at + KEYS > clear_to) | (at < clear_from):
-                scores = _hide(scores, requests, piece, queries, at)
-            weights, shrink, top, total = weigh(requests, scores, scale, top, total)
+                scores = _hide(scores, requests, piece, queries, at, MODS)
+            weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
             barrier()  # every warp has read the rope keys that the weights replace
             shared.ropes.index(tile % TILES).store(weights.to(shared.ropes.dtype))
             shared.shrinks.index(tile % TILES).store(shrink)
@@ -177,7 +186,7 @@ def _sum(shared, split, out, ROW_BYTES: gl.constexpr, SIDE: gl.constexpr):
 def paged_decode(
     q_latent, q_rope, pages, latent_keys, rope_keys, requests, table, split, out, lse, scale,
     LATENT: gl.constexpr, ROPE: gl.constexpr, PAGE: gl.constexpr, ROW_BYTES: gl.constexpr,
-    ROWS: gl.constexpr,
+    ROWS: gl.constexpr, MODS: gl.constexpr,
 ):  # fmt: skip
     COPIED: gl.constexpr = latent_keys is None
     prefetch_integers(requests.query_start, requests.size + 1)
@@ -187,7 +196,7 @@ def paged_decode(
     walk = begin_walk(requests, table, split, gl.program_id(0), threads(), ROWS, KEYS)
     gl.warp_specialize(
         [
-            (_score, (shared, requests, split, lse, scale, ROPE, COPIED)),
+            (_score, (shared, requests, split, lse, scale, ROPE, COPIED, MODS)),
             (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(0))),
             (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(1))),
             (load, (

@@ -139,9 +139,9 @@ def _queries_and_keys(scores, requests, piece, at):
 
 
 @gluon.jit
-def _hide(scores, shared, requests, piece, at):
+def _hide(scores, shared, requests, piece, at, MODS: gl.constexpr):
     queries, key = _queries_and_keys(scores, requests, piece, at)
-    scores = masked(requests, scores, queries, key)
+    scores = masked(requests, scores, queries, key, MODS)
     limit = shared.limits.load(each_column(scores.type.layout))[None, :]
     return gl.where((key < limit) & (key >= piece.sight.key_from), scores, -float("inf"))
 
@@ -193,7 +193,16 @@ def _add_values(shared, stage, zero, sums):
 
 
 @gluon.jit
-def _attend(shared, pages, requests, table, piece, PAGE: gl.constexpr, ROPE: gl.constexpr):
+def _attend(
+    shared,
+    pages,
+    requests,
+    table,
+    piece,
+    PAGE: gl.constexpr,
+    ROPE: gl.constexpr,
+    MODS: gl.constexpr,
+):
     """The sums of a piece whose first tile is on its way, and its rows' tops and totals."""
     ROWS: gl.constexpr = shared.queries.shape[1]
     KEYS: gl.constexpr = shared.latents.shape[1]
@@ -208,7 +217,7 @@ def _attend(shared, pages, requests, table, piece, PAGE: gl.constexpr, ROPE: gl.
     shared.limits.store(visible_keys(requests, piece.sight, row // requests.heads))
     shared.tops.store(gl.full_like(row, FLOOR, dtype=gl.float32))
     seen_by_all = visible_keys(requests, piece.sight, piece.first_row // requests.heads)
-    clear_from, clear_to = clear_keys(requests, piece, seen_by_all)
+    clear_from, clear_to = clear_keys(requests, piece, seen_by_all, MODS)
     next_rows = _find_rows(pages, table, piece, piece.first_key + KEYS, KEYS, PAGE)
     for tile in range(piece.tiles):
         at, stage = piece.first_key + tile * KEYS, tile & 1
@@ -219,9 +228,9 @@ def _attend(shared, pages, requests, table, piece, PAGE: gl.constexpr, ROPE: gl.
         scores = _scores(shared, stage, zero, next_rows, ROPE)
         scores *= shared.factors.load(by_row)[None, :]
         queries, key = _queries_and_keys(scores, requests, piece, at)
-        scores = rescored(requests, scores, LN_2, queries, key)
+        scores = rescored(requests, scores, LN_2, queries, key, MODS)
         if (at + KEYS > clear_to) | (at < clear_from):
-            scores = _hide(scores, shared, requests, piece, at)
+            scores = _hide(scores, shared, requests, piece, at, MODS)
         exponents = scores - shared.tops.load(by_row)[None, :]
         largest = gl.max(gl.ravel(exponents), 0)
         barrier()  # every warp has read the rope keys
@@ -255,7 +264,7 @@ def _store(base, first_row, rows, sums, norm):
 def float8_decode(
     q_latent, q_rope, pages, cache_scale, requests, table, split, out, lse, scale,
     LATENT: gl.constexpr, ROPE: gl.constexpr, PAGE: gl.constexpr, ROWS: gl.constexpr,
-    KEYS: gl.constexpr,
+    KEYS: gl.constexpr, MODS: gl.constexpr,
 ):  # fmt: skip
     stored_scale = load_scale(cache_scale)
     shared = Shared(
@@ -281,7 +290,7 @@ def float8_decode(
             undo = stage_queries(into, q_latent, q_rope, requests, piece, ROPE)
             shared.factors.store(undo * (scale * stored_scale * LOG2_E))
             write_record(split, walk, piece, extent)
-            sums, top, total = _attend(shared, pages, requests, table, piece, PAGE, ROPE)
+            sums, top, total = _attend(shared, pages, requests, table, piece, PAGE, ROPE, MODS)
             norm, row_lse = softmax_end(top, total)
             row = gl.arange(0, ROWS, norm.type.layout)
             lses = lse + piece.first_row if piece.slot < 0 else slot_lses(split) + piece.slot * ROWS

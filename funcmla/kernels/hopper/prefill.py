@@ -51,7 +51,7 @@ MOST_HELD = gl.constexpr(3 if triton.__version__.startswith("3.6.") else 2)
 @gluon.constexpr_function
 def _held(blocks, columns, mods):
     """Blocks of queries that go to registers, if the sums leave room. That spares shared memory."""
-    most = MOST_HELD.value - (1 if mods else 0)
+    most = MOST_HELD.value - (0 if mods.mask is None and mods.score is None else 1)
     return 0 if columns > 128 else blocks if blocks <= most else min(most, 2)
 
 
@@ -105,7 +105,7 @@ def _per_row(vector, sums):
 
 
 @gluon.jit
-def _step(shared, requests, queries, rows, state, step, stop, scale, limit):
+def _step(shared, requests, queries, rows, state, step, stop, scale, limit, MODS: gl.constexpr):
     """Scores a tile, masked if there is a `limit`, while the tile before it is summed."""
     top, total, sums, pairs = state
     weights = _as_operand(pairs, sums, shared.value_tiles.dtype)
@@ -116,10 +116,10 @@ def _step(shared, requests, queries, rows, state, step, stop, scale, limit):
     scores = warpgroup_mma_wait(1, deps=[scores])
     signal(shared.keys_freed, step)
     key = keys_from((stop - 1 - step) * scores.shape[1], scores)
-    scores = rescored(requests, scores, scale, rows, key)
+    scores = rescored(requests, scores, scale, rows, key, MODS)
     if limit is not None:
-        scores = hide_from(masked(requests, scores, rows, key), limit)
-    new_weights, shrink, top, total = weigh(requests, scores, scale, top, total)
+        scores = hide_from(masked(requests, scores, rows, key, MODS), limit)
+    new_weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
     sums, weights, new_weights = warpgroup_mma_wait(0, deps=[summing, weights, new_weights])
     signal(shared.values_freed, step - 1)
     pairs = _pack(new_weights, shared.value_tiles.dtype)
@@ -127,12 +127,14 @@ def _step(shared, requests, queries, rows, state, step, stop, scale, limit):
 
 
 @gluon.jit
-def _attend_block(shared, requests, block, n, first, stop, scale, GROUP: gl.constexpr):
+def _attend_block(
+    shared, requests, block, n, first, stop, scale, GROUP: gl.constexpr, MODS: gl.constexpr
+):
     """The state of the program's n-th block, whose tiles are steps `first` to `stop`."""
     KEYS: gl.constexpr = shared.key_tiles.shape[1]
     COLUMNS: gl.constexpr = shared.value_tiles.shape[2]
     BLOCKS: gl.constexpr = shared.queries.shape[0] // 2
-    HELD: gl.constexpr = _held(BLOCKS, COLUMNS, len(requests.mask) + len(requests.score))
+    HELD: gl.constexpr = _held(BLOCKS, COLUMNS, MODS)
     by_row: gl.constexpr = each_row(accumulator(KEYS))
     queries = _queries(shared, n, HELD, GROUP)
     scoring = _start_scores(shared, queries, first)
@@ -143,26 +145,26 @@ def _attend_block(shared, requests, block, n, first, stop, scale, GROUP: gl.cons
     signal(shared.keys_freed, first)
     if HELD == BLOCKS:
         signal(shared.queries_freed, 2 * n + GROUP)
-    scores = rescored(requests, scores, scale, rows, keys_from(at, scores))
-    if len(requests.mask):
+    scores = rescored(requests, scores, scale, rows, keys_from(at, scores), MODS)
+    if MODS.mask is not None:
         if (at < block.clear_from) | (block.seen_by_any > block.clear_to):
-            scores = masked(requests, scores, rows, keys_from(at, scores))
+            scores = masked(requests, scores, rows, keys_from(at, scores), MODS)
     top, total = gl.full([64], FLOOR, gl.float32, by_row), gl.zeros([64], gl.float32, by_row)
-    weights, _, top, total = weigh(requests, hide_from(scores, limit), scale, top, total)
+    weights, _, top, total = weigh(hide_from(scores, limit), scale, top, total, MODS)
     sums = gl.zeros([64, COLUMNS], gl.float32, accumulator(COLUMNS))
     state = top, total, sums, _pack(weights, shared.value_tiles.dtype)
-    first_clear, past_clear = clear_tiles(requests, block, KEYS)
+    first_clear, past_clear = clear_tiles(block, KEYS, MODS)
     unmasked = gl.maximum(stop - past_clear, first + 1)
     for step in range(first + 1, unmasked):
         limit += KEYS
-        state = _step(shared, requests, queries, rows, state, step, stop, scale, limit)
+        state = _step(shared, requests, queries, rows, state, step, stop, scale, limit, MODS)
     for step in range(unmasked, stop - first_clear):
-        state = _step(shared, requests, queries, rows, state, step, stop, scale, None)
+        state = _step(shared, requests, queries, rows, state, step, stop, scale, None, MODS)
     if requests.spans is not None:
         # Only the mask hides keys of these tiles, so the limit is past them.
         for step in range(gl.maximum(stop - first_clear, unmasked), stop):
             whole = gl.full([64], KEYS, gl.int32, by_row)
-            state = _step(shared, requests, queries, rows, state, step, stop, scale, whole)
+            state = _step(shared, requests, queries, rows, state, step, stop, scale, whole, MODS)
     if HELD < BLOCKS:
         signal(shared.queries_freed, 2 * n + GROUP)
     top, total, sums, pairs = state
@@ -190,12 +192,14 @@ def _store(state, requests, block, results, VALUE: gl.constexpr, GROUP: gl.const
 
 
 @gluon.jit
-def _attend(shared, requests, results, scale, VALUE: gl.constexpr, GROUP: gl.constexpr):
+def _attend(
+    shared, requests, results, scale, VALUE: gl.constexpr, GROUP: gl.constexpr, MODS: gl.constexpr
+):
     n, step = 0, 0
     block, tiles = announced(shared, n)
     while tiles > 0:
         stop = step + tiles
-        state = _attend_block(shared, requests, block, n, step, stop, scale, GROUP)
+        state = _attend_block(shared, requests, block, n, step, stop, scale, GROUP, MODS)
         # The note is read again, as the loop has no registers to keep it in.
         _store(state, requests, announced(shared, n)[0], results, VALUE, GROUP)
         n, step = n + 1, stop
@@ -207,6 +211,7 @@ def ragged_prefill(
     q_content, q_rope, k_content, k_rope, value, requests, packed, counter, blocks, out, wide, lse,
     resumes, stays_wide, scale,
     CONTENT: gl.constexpr, VALUE: gl.constexpr, BLOCKS: gl.constexpr, KEYS: gl.constexpr,
+    MODS: gl.constexpr,
 ):  # fmt: skip
     prefetch_integers(requests.query_start, requests.size + 1)
     prefetch_integers(packed.key_start, requests.size + 1)
@@ -215,8 +220,8 @@ def ragged_prefill(
     results = out, wide, lse, resumes, stays_wide
     gl.warp_specialize(
         [
-            (_attend, (shared, requests, results, scale, VALUE, gl.constexpr(0))),
-            (_attend, (shared, requests, results, scale, VALUE, gl.constexpr(1))),
+            (_attend, (shared, requests, results, scale, VALUE, gl.constexpr(0), MODS)),
+            (_attend, (shared, requests, results, scale, VALUE, gl.constexpr(1), MODS)),
             (load, (shared, (q_content, q_rope), (k_content, k_rope), value, packed, CONTENT)),
             (draw_blocks, (shared, requests, packed, counter, blocks, resumes, stays_wide)),
         ],

@@ -52,7 +52,7 @@ def paged_decode(
     q_latent, q_rope, pages, cache_scale, requests, table, split, out, lse, scale,
     LATENT: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, FORMAT: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, ROPE_COLUMNS: tl.constexpr,
-    STREAMED: tl.constexpr, STRIDE: tl.constexpr,
+    STREAMED: tl.constexpr, STRIDE: tl.constexpr, MODS: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = q_latent.base.dtype.element_ty
     stored_scale = 1.0 if FORMAT == PLAIN else load_scale(cache_scale)
@@ -70,7 +70,7 @@ def paged_decode(
             key_from, limit = piece.sight.key_from, visible_keys(requests, piece.sight, token)
             seen = tl.maximum(limit - key_from, 0).to(tl.uint32)
             queries = decode_rows(requests, piece, row[:, None])
-            clear_from, clear_to = clear_keys(requests, piece, piece.sight.key_to)
+            clear_from, clear_to = clear_keys(requests, piece, piece.sight.key_to, MODS)
             latent_rows, rope_rows = offsets(q_latent, token, head), offsets(q_rope, token, head)
             if not STREAMED:
                 query = load_rows(q_latent, latent_rows, q_live, columns, LATENT)
@@ -113,14 +113,14 @@ def paged_decode(
                         rope = decode(rope, dtype, FORMAT)
                         scores = tl.dot(query_rope, rope.T, scores, input_precision="ieee")
                     scores = tl.dot(query, latent.T, scores, input_precision="ieee")
-                scores = rescored(requests, scores, scale, queries, key[None, :])
-                if len(requests.mask):
+                scores = rescored(requests, scores, scale, queries, key[None, :], MODS)
+                if MODS.mask is not None:
                     if (at < clear_from) | (at + KEYS > clear_to):
-                        scores = masked(requests, scores, queries, key[None, :])
+                        scores = masked(requests, scores, queries, key[None, :], MODS)
                 # As an unsigned number, a key before the first in range is past the last.
                 index = (key - key_from).to(tl.uint32)
                 scores = tl.where(index[None, :] < seen[:, None], scores, -float("inf"))
-                weights, shrink, top, total = weigh(requests, scores, scale, top, total)
+                weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
                 sums = tl.dot(
                     weights.to(dtype), latent, sums * shrink[:, None], input_precision="ieee"
                 )

@@ -25,7 +25,7 @@ def _load_part(tensor, index, head, live, WIDTH: tl.constexpr, COLUMNS: tl.const
 def _attend_tiles(
     state, query, query_rope, tensors, requests, packed, block, token, start, stop, scale,
     CONTENT: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr, KEYS: tl.constexpr,
-    MASKED: tl.constexpr,
+    MODS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     top, total, sums = state
     k_content, k_rope, value = tensors
@@ -41,11 +41,11 @@ def _attend_tiles(
         if ROPE:
             rope = _load_part(k_rope, index, rope_group, live, ROPE, query_rope.shape[1])
             scores = tl.dot(query_rope, rope.T, scores, input_precision="ieee")
-        scores = rescored(requests, scores, scale, queries, key[None, :])
+        scores = rescored(requests, scores, scale, queries, key[None, :], MODS)
         if MASKED:
-            scores = masked(requests, scores, queries, key[None, :])
+            scores = masked(requests, scores, queries, key[None, :], MODS)
             scores = tl.where(key[None, :] < limit[:, None], scores, -float("inf"))
-        weights, shrink, top, total = weigh(requests, scores, scale, top, total)
+        weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
         values = _load_part(value, index, group, live, VALUE, sums.shape[1])
         sums = tl.dot(
             weights.to(values.dtype), values, sums * shrink[:, None], input_precision="ieee"
@@ -59,7 +59,7 @@ def ragged_prefill(
     resumes, stays_wide, scale,
     CONTENT: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
     CONTENT_COLUMNS: tl.constexpr, ROPE_COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, MODS: tl.constexpr,
 ):  # fmt: skip
     block = find_block(requests, packed, tl.program_id(0), tl.arange(0, 128), ROWS)
     if has_work(block, resumes, stays_wide):
@@ -74,19 +74,19 @@ def ragged_prefill(
             tl.zeros([ROWS], tl.float32),
             tl.zeros([ROWS, VALUE_COLUMNS], tl.float32),
         )
-        first_clear, past_clear = clear_tiles(requests, block, KEYS)
+        first_clear, past_clear = clear_tiles(block, KEYS, MODS)
         if requests.spans is not None:
             state = _attend_tiles(
                 state, query, query_rope, tensors, requests, packed, block, token,
-                0, first_clear * KEYS, scale, CONTENT, ROPE, VALUE, KEYS, MASKED=True,
+                0, first_clear * KEYS, scale, CONTENT, ROPE, VALUE, KEYS, MODS, MASKED=True,
             )  # fmt: skip
         state = _attend_tiles(
             state, query, query_rope, tensors, requests, packed, block, token,
-            first_clear * KEYS, past_clear * KEYS, scale, CONTENT, ROPE, VALUE, KEYS, MASKED=False,
+            first_clear * KEYS, past_clear * KEYS, scale, CONTENT, ROPE, VALUE, KEYS, MODS, MASKED=False,
         )  # fmt: skip
         top, total, sums = _attend_tiles(
             state, query, query_rope, tensors, requests, packed, block, token,
-            past_clear * KEYS, block.seen_by_any, scale, CONTENT, ROPE, VALUE, KEYS, MASKED=True,
+            past_clear * KEYS, block.seen_by_any, scale, CONTENT, ROPE, VALUE, KEYS, MODS, MASKED=True,
         )  # fmt: skip
         row, columns = token.to(tl.int64) * requests.heads + head, tl.arange(0, VALUE_COLUMNS)
         result, row_lse = finish_rows(

@@ -1,6 +1,6 @@
 """Finding, ahead of attention, which keys a mask may show to some queries, and which it shows to all.
 
-The result is `Requests.spans`. `BOUNDS` says of a range of keys whether the mask is true for all of
+The result is `Requests.spans`. `MODS.bounds` says of a range of keys whether the mask is true for all of
 it, and whether it may be for any.
 """
 
@@ -21,17 +21,18 @@ PROBES = tl.constexpr(32)
 
 
 @triton.jit
-def _bound(requests, queries, first, last, BOUNDS: tl.constexpr):
+def _bound(requests, queries, first, last, MODS: tl.constexpr):
     request, positions, origin = queries
-    mod = requests.mask
-    heads = mod.first_head, mod.first_head + requests.heads - 1
+    heads = requests.mods.first_head, requests.mods.first_head + requests.heads - 1
     keys = global_position(requests, first + origin), global_position(requests, last + origin)
-    return BOUNDS(mod.tensors, request + mod.first_request, heads, positions, keys)
+    return MODS.bounds(
+        requests.mods.mask, request + requests.mods.first_request, heads, positions, keys
+    )
 
 
 @triton.jit
 def _longest_run(
-    requests, queries, edge, most, BOUNDS: tl.constexpr, SHOWN: tl.constexpr, RISING: tl.constexpr
+    requests, queries, edge, most, MODS: tl.constexpr, SHOWN: tl.constexpr, RISING: tl.constexpr
 ):
     """How many keys, from `edge` up or below it, are known to be all `SHOWN`, or else all hidden."""
     length, choices = most * 0, most + 1
@@ -39,9 +40,9 @@ def _longest_run(
         step = ceil_div(choices, PROBES)
         tried = tl.minimum(tl.arange(0, PROBES) * step, choices - 1) + length
         if RISING:
-            every, some = _bound(requests, queries, edge, tried + edge - 1, BOUNDS)
+            every, some = _bound(requests, queries, edge, tried + edge - 1, MODS)
         else:
-            every, some = _bound(requests, queries, edge - tried, edge - 1, BOUNDS)
+            every, some = _bound(requests, queries, edge - tried, edge - 1, MODS)
         if SHOWN:
             found = tl.max(tl.where(every, tried, length), 0)
         else:
@@ -51,18 +52,18 @@ def _longest_run(
 
 
 @triton.jit
-def _survey(span, requests, request, sight, tokens, stop, BOUNDS: tl.constexpr):
+def _survey(span, requests, request, sight, tokens, stop, MODS: tl.constexpr):
     """Of the first and last of these `tokens`, over the keys from the first in sight to `stop`."""
     positions = tl.maximum(tokens[0] + sight.shift, 0), tl.maximum(tokens[1] + sight.shift, 0)
     queries, start = (request, positions, sight.origin), sight.key_from
     stop = tl.where(tokens[0] <= tokens[1], tl.maximum(stop, start), start)
-    start += _longest_run(requests, queries, start, stop - start, BOUNDS, False, True)
-    stop -= _longest_run(requests, queries, stop, stop - start, BOUNDS, False, False)
+    start += _longest_run(requests, queries, start, stop - start, MODS, False, True)
+    stop -= _longest_run(requests, queries, stop, stop - start, MODS, False, False)
     # The clear run grows both ways from the first of some evenly spread keys that all rows see.
     tried = tl.arange(0, PROBES) * ((stop - start) // PROBES) + start
-    seed = tl.min(tl.where(_bound(requests, queries, tried, tried, BOUNDS)[0], tried, stop), 0)
-    clear_to = seed + _longest_run(requests, queries, seed, stop - seed, BOUNDS, True, True)
-    clear_from = seed - _longest_run(requests, queries, seed, seed - start, BOUNDS, True, False)
+    seed = tl.min(tl.where(_bound(requests, queries, tried, tried, MODS)[0], tried, stop), 0)
+    clear_to = seed + _longest_run(requests, queries, seed, stop - seed, MODS, True, True)
+    clear_from = seed - _longest_run(requests, queries, seed, seed - start, MODS, True, False)
     tl.store(span, tl.where(start < stop, start, 0))
     tl.store(span + 1, tl.where(start < stop, stop, 0))
     tl.store(span + 2, clear_from)
@@ -70,21 +71,21 @@ def _survey(span, requests, request, sight, tokens, stop, BOUNDS: tl.constexpr):
 
 
 @triton.jit
-def survey_requests(spans, requests, capacity, BOUNDS: tl.constexpr):
+def survey_requests(spans, requests, capacity, MODS: tl.constexpr):
     request = tl.program_id(0)
     start, stop = query_range(requests, request)
     sight = sight_in_table(requests, request, stop, capacity)
     span = spans + 4 * request.to(tl.int64)
-    _survey(span, requests, request, sight, (start, stop - 1), sight.key_to, BOUNDS)
+    _survey(span, requests, request, sight, (start, stop - 1), sight.key_to, MODS)
 
 
 @triton.jit
-def survey_blocks(spans, requests, packed, BOUNDS: tl.constexpr, ROWS: tl.constexpr):
+def survey_blocks(spans, requests, packed, MODS: tl.constexpr, ROWS: tl.constexpr):
     slot = tl.program_id(0)
     block = block_in_slot(requests, packed, slot, slot * 0, tl.arange(0, PROBES), ROWS)
     tokens = block.first_token, block.first_token + block.rows - 1
     span = spans + 4 * slot.to(tl.int64)
-    _survey(span, requests, block.request, block.sight, tokens, block.seen_by_any, BOUNDS)
+    _survey(span, requests, block.request, block.sight, tokens, block.seen_by_any, MODS)
 
 
 def with_spans(
