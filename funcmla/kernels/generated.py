@@ -33,7 +33,7 @@ def calling(function: Any, parameters: str) -> Any:
     source = f"def mod(tensors, {parameters}):\n    return theirs({parameters})\n"
     if isinstance(function, triton.JITFunction):
         closure = inspect.getclosurevars(function.fn).nonlocals
-        identity = f"{function.cache_key}{closure}"
+        identity = f"{function.cache_key}{closure}{function.fn.__defaults__}"
     else:
         identity = str(id(function))  # interpreted; the result keeps it alive
     return _define(source, identity, {"theirs": function})

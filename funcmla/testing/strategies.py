@@ -13,6 +13,7 @@ from funcmla.core.plan import Plan, Span
 from funcmla.core.shard import Shard
 from funcmla.testing.cases import Case, Widths
 from funcmla.testing.nesting import Nesting
+from funcmla.testing.random_mods import RandomMod, random_mask_mod, random_score_mod
 
 try:
     from hypothesis import strategies as st
@@ -125,6 +126,16 @@ def plans(draw: st.DrawFn, case: Case, max_keys: int, shard: Shard = UNSHARDED) 
         chunks[-1].append(span)
         free -= size
     return Plan(chunks)
+
+
+def mask_mods() -> st.SearchStrategy[RandomMod]:
+    """Masks of integer arithmetic, comparisons, logic and captured tensors, on any device."""
+    return st.builds(random_mask_mod, st.integers(0, 2**16), st.sampled_from([2, 3, 1, 0, 4]))
+
+
+def score_mods() -> st.SearchStrategy[RandomMod]:
+    """Score changes that keep scores of about unit size, for which the tolerances hold."""
+    return st.builds(random_score_mod, st.integers(0, 2**16), st.sampled_from([2, 3, 1, 4]))
 
 
 @st.composite

@@ -42,18 +42,16 @@ class _Trace:
                     f"a captured tensor of shape {list(value.shape)} without indexing"
                 )
             return self.load(value, (0,) * value.ndim)
-        if isinstance(value, _Row):
-            raise Unsupported(_Row.PROBLEM)
         if isinstance(value, np.ndarray):
             raise Unsupported("a NumPy array")
         if isinstance(value, np.generic):
             return value.item()
         return tuple(value) if isinstance(value, list) else value
 
-    def index(self, tensor: Tensor, indices: Any) -> Any:
+    def index(self, tensor: Tensor, indices: Any) -> "Symbol":
         indices = indices if isinstance(indices, tuple) else (indices,)
         if len(indices) < tensor.ndim:
-            return _Row(self, tensor, indices)
+            raise Unsupported("a captured tensor with fewer indices than dimensions")
         for index in indices:
             if not isinstance(index, Symbol | Tensor | int | np.integer):
                 raise Unsupported(f"indexing with {index!r}")
@@ -78,28 +76,6 @@ def _load(slot: int, dtype: torch.dtype, *indices: Node | int) -> Node:
         if node.dtype not in INTEGERS[-2:]:
             raise Unsupported(f"indexing with {node.dtype}")
     return Node("load", dtype, nodes, slot, scalar=not nodes)
-
-
-class _Row:
-    """A captured tensor of which some dimensions are still to be indexed, as in `table[q][k]`."""
-
-    PROBLEM = "a captured tensor with fewer indices than dimensions"
-
-    def __init__(self, trace: _Trace, tensor: Tensor, indices: tuple[Any, ...]) -> None:
-        self._trace, self._tensor, self._indices = trace, tensor, indices
-
-    def __getitem__(self, more: Any) -> Any:
-        more = more if isinstance(more, tuple) else (more,)
-        return self._trace.index(self._tensor, self._indices + more)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise Unsupported(f"{name} of {self.PROBLEM}")
-
-    @classmethod
-    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
-        raise Unsupported(f"{function.__name__} of {cls.PROBLEM}")
 
 
 class Symbol:
@@ -177,11 +153,8 @@ def _refusal(what: str) -> Callable[..., NoReturn]:
 _BINARY = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul"
 for _name in _BINARY.split():
     setattr(Symbol, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
-    for _dunder in (f"__{_name}__", f"__r{_name}__"):
-        setattr(_Row, _dunder, _refusal(_Row.PROBLEM))
 for _name in f"{_BINARY} lt le gt ge eq ne neg pos abs invert".split():
     setattr(Symbol, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
-    setattr(_Row, f"__{_name}__", _refusal(_Row.PROBLEM))
 for _name, _what in {
     "bool": "Python's if, and, or, not, min or max on a tensor (torch.where, &, |, ~, "
     "torch.minimum and torch.maximum do compile)",
