@@ -15,9 +15,14 @@ from funcmla.core.cache import Cache
 from funcmla.core.mods import alibi, sliding_window, soft_cap, tree_mask
 from funcmla.core.paging import slots
 from funcmla.core.plan import Plan, Span, plan_chunks
+from funcmla.core.rope import Rope, Yarn
 from funcmla.core.shard import Shard
 from funcmla.core.state import State
 from funcmla.core.weights import Weights
+from funcmla.layer.checkpoint import load_layer
+from funcmla.layer.config import LayerConfig
+from funcmla.layer.forward import mla_layer
+from funcmla.layer.params import LayerParams, split_heads
 from funcmla.transforms.absorb import absorb
 from funcmla.transforms.chunked import chunked
 from funcmla.transforms.dcp import dcp
@@ -29,13 +34,17 @@ __all__ = [
     "Batch",
     "Cache",
     "Compiled",
+    "LayerConfig",
+    "LayerParams",
     "Lowered",
     "Plan",
+    "Rope",
     "Shard",
     "Span",
     "State",
     "Step",
     "Weights",
+    "Yarn",
     "absorb",
     "alibi",
     "append",
@@ -46,13 +55,16 @@ __all__ = [
     "gather",
     "host_batch",
     "jit",
+    "load_layer",
     "merge",
     "mla",
+    "mla_layer",
     "plan_chunks",
     "route",
     "sliding_window",
     "slots",
     "soft_cap",
+    "split_heads",
     "tree_mask",
     "varlen_attention",
 ]

@@ -238,7 +238,7 @@ fm.mla(0.1, backend="triton")(*arguments)
 
 
 @pytest.mark.parametrize(
-    "documented", [fm.Shard, fm.plan_chunks, fm.merge], ids=lambda x: x.__name__
+    "documented", [fm.Shard, fm.plan_chunks, fm.merge, fm.Rope], ids=lambda x: x.__name__
 )
 def test_docstring_examples(documented):
     failed, tried = doctest.testmod(sys.modules[documented.__module__])

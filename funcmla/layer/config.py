@@ -1,0 +1,70 @@
+"""What a layer computes, apart from its tensors."""
+
+from dataclasses import dataclass, field, fields
+
+from funcmla.compiler.jit import Jit
+from funcmla.compiler.preset import mla
+from funcmla.core import checks
+from funcmla.core.rope import Rope
+from funcmla.layer.hf_config import Source, layer_arguments
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class LayerConfig:
+    """Widths and constants. It holds no tensor, so equal configurations compare and hash equal.
+
+    `scale` is the softmax scale, YaRN's factor included. With a `query_rank`, queries pass through
+    a normalised bottleneck of that width. `bias` is for the projections out of and into the hidden
+    states, except a query projection without a rank. `latent_scale` multiplies the normalised
+    latent. `query_growth=(beta, n)` multiplies a query by 1 + beta × ln(1 + position // n).
+    """
+
+    hidden_dim: int
+    heads: int
+    latent_dim: int
+    nope_dim: int
+    value_dim: int
+    rope: Rope
+    scale: float
+    query_rank: int | None = None
+    bias: bool = False
+    norm_eps: float = 1e-6
+    latent_scale: float = 1.0
+    query_growth: tuple[float, int] | None = None
+    _attend: Jit = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        held = self.__dict__
+        for name in ("hidden_dim", "heads", "latent_dim", "value_dim"):
+            held[name] = checks.integer(name, held[name], 1)
+        for name in ("scale", "norm_eps", "latent_scale"):
+            held[name] = checks.positive(name, held[name])
+        checks.instance("rope", self.rope, Rope)
+        checks.instance("bias", self.bias, bool)
+        held["nope_dim"] = checks.integer("nope_dim", self.nope_dim, 0 if self.rope_dim else 1)
+        if self.query_rank is not None:
+            held["query_rank"] = checks.integer("query_rank", self.query_rank, 1)
+        if (growth := self.query_growth) is not None:
+            if not isinstance(growth, tuple | list) or len(growth) != 2:
+                raise TypeError(f"query_growth must be a pair (beta, n) or None, got {growth!r}")
+            beta = checks.positive("query_growth[0]", growth[0])
+            held["query_growth"] = beta, checks.integer("query_growth[1]", growth[1], 1)
+        held["_attend"] = mla(self.scale)
+
+    @classmethod
+    def from_hf(cls, source: Source) -> "LayerConfig":
+        """From a Hugging Face `config.json`: its path, its directory, its contents, or a
+        transformers config. It raises, naming the entry, if the layer could not match the model."""
+        return cls(**layer_arguments(source))
+
+    @property
+    def rope_dim(self) -> int:
+        return self.rope.dim
+
+    def __repr__(self) -> str:
+        given = (
+            f"{entry.name}={getattr(self, entry.name)!r}"
+            for entry in fields(self)
+            if entry.init and getattr(self, entry.name) != entry.default
+        )
+        return f"LayerConfig({', '.join(given)})"

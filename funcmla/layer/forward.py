@@ -1,0 +1,102 @@
+"""From hidden states to hidden states."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import linear, rms_norm
+
+from funcmla.compiler.operations import append
+from funcmla.core import checks
+from funcmla.core.batch import Batch
+from funcmla.core.cache import Cache, check_operand
+from funcmla.core.call import checked_call
+from funcmla.core.expression import AttentionFunction, as_expression
+from funcmla.core.lengths import DeviceLengths
+from funcmla.core.modes import without_autocast
+from funcmla.core.primitives import TORCH
+from funcmla.core.rope import cos_and_sin, turn
+from funcmla.core.state import wide
+from funcmla.core.weights import Weights
+from funcmla.layer.params import LayerParams, check_params
+from funcmla.layer.positions import positions_of
+
+Pair = tuple[Tensor, Tensor]
+
+
+def mla_layer(
+    params: LayerParams,
+    hidden: Float[Tensor, "tokens hidden"],
+    cache: Cache,
+    batch: Batch,
+    *,
+    attend: AttentionFunction | None = None,
+    donate: bool = False,
+) -> tuple[Float[Tensor, "tokens hidden"], Cache]:
+    """The attention layer's output, and the cache with these tokens' rows stored.
+
+    The norm before the layer and the residual after it are the caller's. `attend` defaults to
+    `mla(params.config.scale)`; give your own that scale too. No argument is changed unless
+    `donate=True`, which writes the cache in place where the default copies all its pages.
+    """
+    _check(params, hidden, cache, batch, donate)
+    config = params.config
+    attention = config._attend if attend is None else as_expression("attend", attend)
+    positions = positions_of(hidden.shape[0], cache, batch)
+    with without_autocast(hidden.device):
+        if isinstance(batch._lengths, DeviceLengths):
+            # Padding may hold NaN, which even a zero gradient would carry into the parameters'.
+            hidden = torch.where(positions[:, None] < 0, 0, hidden)
+        rotation = cos_and_sin(config.rope, positions, hidden.dtype)
+        q, rows = _queries(params, hidden, positions, rotation), _rows(params, hidden, rotation)
+        weights = Weights.from_kv_b(params.kv_b, config.heads, config.nope_dim)
+        if donate and not torch.compiler.is_compiling():
+            # A call that attention refuses must leave the caller's pages as they were.
+            attention.check(TORCH, checked_call(q, cache, batch, weights))
+        cache = append(cache, batch, rows, donate=donate)
+        out = attention(q, cache, batch, weights).out
+        return linear(out.flatten(1), params.o, params.o_bias), cache
+
+
+def _queries(params: LayerParams, hidden: Tensor, positions: Tensor, rotation: Pair) -> Pair:
+    config = params.config
+    if params.q_a is not None:
+        narrow = linear(hidden, params.q_a, params.q_a_bias)
+        hidden = rms_norm(narrow, params.q_a.shape[:1], params.q_norm, config.norm_eps)
+    q = linear(hidden, params.q_b).unflatten(1, (config.heads, config.nope_dim + config.rope_dim))
+    if config.query_growth is not None:
+        beta, period = config.query_growth
+        periods = (positions.clamp(min=0) // period).to(wide(q.dtype))
+        q = (q * (1 + beta * periods.log1p())[:, None, None]).to(q.dtype)
+    nope, rope = q.split([config.nope_dim, config.rope_dim], -1)
+    return nope, turn(config.rope, rope, *rotation)
+
+
+def _rows(params: LayerParams, hidden: Tensor, rotation: Pair) -> Pair:
+    config = params.config
+    rows = linear(hidden, params.kv_a, params.kv_a_bias)
+    latent, rope = rows.split([config.latent_dim, config.rope_dim], -1)
+    latent = rms_norm(latent, params.kv_norm.shape, params.kv_norm, config.norm_eps)
+    if config.latent_scale != 1:
+        latent = latent * config.latent_scale
+    return latent, turn(config.rope, rope, *rotation)
+
+
+def _check(params: LayerParams, hidden: Tensor, cache: Cache, batch: Batch, donate: bool) -> None:
+    # `tree_map` rebuilds parameters without their constructor's checks.
+    check_params(checks.instance("params", params, LayerParams))
+    checks.tensor("hidden", hidden, ("tokens", "hidden"))
+    checks.instance("cache", cache, Cache)
+    checks.instance("batch", batch, Batch)
+    checks.instance("donate", donate, bool)
+    config = params.config
+    if hidden.shape[1] != config.hidden_dim:
+        raise ValueError(
+            f"hidden is {hidden.shape[1]} wide, but must be hidden_dim = {config.hidden_dim} wide"
+        )
+    if cache.latent_dim != config.latent_dim or cache.rope_dim != config.rope_dim:
+        raise ValueError(
+            f"cache has latent_dim={cache.latent_dim} and rope_dim={cache.rope_dim}; this layer "
+            f"needs {config.latent_dim} and {config.rope_dim}"
+        )
+    checks.alike("hidden", hidden, "params", params.kv_b)
+    check_operand("hidden", hidden, cache)

@@ -1,0 +1,212 @@
+"""A layer's tensors."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from funcmla.core import checks
+from funcmla.core.pytree import describe, node
+from funcmla.layer.config import LayerConfig
+
+Device = torch.device | str | int | None
+
+# Each field's name in a checkpoint. Without a query rank, `q_b` is `q_proj.weight`.
+STORED_AS = {
+    "q_a": "q_a_proj.weight",
+    "q_a_bias": "q_a_proj.bias",
+    "q_norm": "q_a_layernorm.weight",
+    "q_b": "q_b_proj.weight",
+    "kv_a": "kv_a_proj_with_mqa.weight",
+    "kv_a_bias": "kv_a_proj_with_mqa.bias",
+    "kv_norm": "kv_a_layernorm.weight",
+    "kv_b": "kv_b_proj.weight",
+    "o": "o_proj.weight",
+    "o_bias": "o_proj.bias",
+}
+_QUANTISER_WORDS = ("scale", "qweight", "zero", "packed", "absmax", "quant", "g_idx", "scb")
+_UNQUANTISED = "quantised weights are not supported; use bfloat16, float16 or float32 weights"
+
+
+@node(*STORED_AS, checked=True)
+@dataclass(frozen=True, eq=False, repr=False)
+class LayerParams:
+    """A pytree whose leaves are the trainable tensors, in a checkpoint's layouts.
+
+    Without a query rank, `q_b` projects the hidden states, and `q_a` and `q_norm` are None.
+    """
+
+    config: LayerConfig
+    _: KW_ONLY
+    q_a: Float[Tensor, "rank hidden"] | None = None
+    q_a_bias: Float[Tensor, " rank"] | None = None
+    q_norm: Float[Tensor, " rank"] | None = None
+    q_b: Float[Tensor, "heads*(nope+rope) rank"]
+    kv_a: Float[Tensor, "latent+rope hidden"]
+    kv_a_bias: Float[Tensor, " latent+rope"] | None = None
+    kv_norm: Float[Tensor, " latent"]
+    kv_b: Float[Tensor, "heads*(nope+value) latent"]
+    o: Float[Tensor, "hidden heads*value"]
+    o_bias: Float[Tensor, " hidden"] | None = None
+
+    def __post_init__(self) -> None:
+        check_params(self)
+
+    @classmethod
+    def from_state_dict(
+        cls,
+        config: LayerConfig,
+        state: Mapping[str, Tensor],
+        prefix: str = "",
+        *,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+    ) -> "LayerParams":
+        """From the tensors whose Hugging Face names begin with `prefix`, such as
+        "model.layers.3.self_attn.". One that is missing, left over or quantised is refused.
+
+        `dtype` defaults to that of `kv_b_proj.weight`. Only what must be cast or moved is copied.
+        """
+        checks.instance("config", config, LayerConfig)
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state must map names to tensors, got {type(state).__name__}")
+        if checks.instance("prefix", prefix, str) and not prefix.endswith("."):
+            prefix += "."
+        names = stored_names(config, state, prefix)
+        for field, shape in _shapes(config).items():
+            tensor = checks.instance(names[field], state[names[field]], Tensor)
+            if tensor.dtype not in checks.COMPUTE_DTYPES:
+                raise ValueError(f"{names[field]} has dtype {tensor.dtype}, and {_UNQUANTISED}")
+            _check_shape(names[field], tensor, shape)
+        dtype = _checked_dtype(state[names["kv_b"]].dtype if dtype is None else dtype)
+        moved = {field: state[name].to(device=device, dtype=dtype) for field, name in names.items()}
+        return cls(config, **moved)
+
+    @classmethod
+    def random(
+        cls,
+        config: LayerConfig,
+        *,
+        seed: int = 0,
+        dtype: torch.dtype = torch.float32,
+        device: Device = None,
+    ) -> "LayerParams":
+        """Normal weights that keep activations of unit size. Norms start at 1, and biases at 0."""
+        checks.instance("config", config, LayerConfig)
+        generator = torch.Generator().manual_seed(checks.integer("seed", seed))
+        place: dict[str, Any] = {"dtype": _checked_dtype(dtype), "device": device}
+        tensors = {}
+        for field, shape in _shapes(config).items():
+            tensors[field] = torch.full(shape, float(field.endswith("norm")), **place)
+            if len(shape) == 2:
+                drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+                tensors[field].copy_(drawn * shape[1] ** -0.5)
+        return cls(config, **tensors)
+
+    def __repr__(self) -> str:
+        held = ((field, getattr(self, field)) for field in STORED_AS)
+        tensors = (f"{field}={describe(value)}" for field, value in held if value is not None)
+        return f"LayerParams({self.config}, {', '.join(tensors)})"
+
+
+def split_heads(params: LayerParams, rank: int, world: int) -> LayerParams:
+    """The layer of rank `rank`'s consecutive heads. The `world` ranks' outputs sum to the whole.
+
+    Only rank 0 has the output bias. Per-head tensors are copied, so that the whole ones can be
+    freed, and the rest are shared.
+    """
+    config = checks.instance("params", params, LayerParams).config
+    rank, world = checks.integer("rank", rank), checks.integer("world", world, 1)
+    if rank >= world:
+        raise ValueError(f"rank must be below world = {world}, got {rank}")
+    if config.heads % world:
+        raise ValueError(f"world must divide the layer's {config.heads} heads, got {world}")
+
+    def share(weight: Tensor, axis: int) -> Tensor:
+        return weight.chunk(world, axis)[rank].clone(memory_format=torch.contiguous_format)
+
+    return replace(
+        params,
+        config=replace(config, heads=config.heads // world),
+        q_b=share(params.q_b, 0),
+        kv_b=share(params.kv_b, 0),
+        o=share(params.o, 1),
+        o_bias=None if rank else params.o_bias,
+    )
+
+
+def check_params(params: LayerParams) -> None:
+    shapes = _shapes(checks.instance("config", params.config, LayerConfig))
+    kv_b = checks.tensor("params.kv_b", params.kv_b, ("heads * (nope + value)", "latent"))
+    for field in STORED_AS:
+        name, value = f"params.{field}", getattr(params, field)
+        # All ranks but one go without the output bias.
+        if value is None and (field not in shapes or field == "o_bias"):
+            continue
+        if field not in shapes:
+            raise ValueError(
+                f"{name} is given, but a config with query_rank={params.config.query_rank} and "
+                f"bias={params.config.bias} has no use for it; leave it out"
+            )
+        checks.alike(name, checks.instance(name, value, Tensor), "params.kv_b", kv_b)
+        _check_shape(name, value, shapes[field])
+
+
+def stored_names(config: LayerConfig, present: Collection[str], prefix: str) -> dict[str, str]:
+    """Each field's name among those `present`, which must hold nothing else of this layer."""
+    names = {field: prefix + STORED_AS[field] for field in _shapes(config)}
+    if config.query_rank is None:
+        names["q_b"] = prefix + "q_proj.weight"
+    # Old checkpoints store the frequencies, which follow from the config.
+    expected = {*names.values(), prefix + "rotary_emb.inv_freq"}
+    extra = sorted(name for name in present if name.startswith(prefix) and name not in expected)
+    missing = [name for name in names.values() if name not in present]
+    for name in extra:
+        if any(word in name.removeprefix(prefix).lower() for word in _QUANTISER_WORDS):
+            raise ValueError(f"the checkpoint has {name}, and {_UNQUANTISED}")
+    if missing:
+        raise ValueError(
+            f"the checkpoint lacks {', '.join(missing)}; check the prefix, and that the config's "
+            f"query rank ({config.query_rank}) and bias ({config.bias}) are this checkpoint's"
+        )
+    if extra:
+        raise ValueError(
+            f"the checkpoint has {', '.join(extra)}, which the layer of this config would ignore; "
+            "use the checkpoint's own config, and merge any adapters into the weights"
+        )
+    return names
+
+
+def _shapes(config: LayerConfig) -> dict[str, tuple[int, ...]]:
+    hidden, heads, rank = config.hidden_dim, config.heads, config.query_rank
+    row = config.latent_dim + config.rope_dim
+    shapes: dict[str, tuple[int, ...]] = {
+        "q_b": (heads * (config.nope_dim + config.rope_dim), hidden if rank is None else rank),
+        "kv_a": (row, hidden),
+        "kv_norm": (config.latent_dim,),
+        "kv_b": (heads * (config.nope_dim + config.value_dim), config.latent_dim),
+        "o": (hidden, heads * config.value_dim),
+    }
+    if rank is not None:
+        shapes.update(q_a=(rank, hidden), q_norm=(rank,))
+    if config.bias:
+        shapes.update(kv_a_bias=(row,), o_bias=(hidden,))
+    if config.bias and rank is not None:
+        shapes.update(q_a_bias=(rank,))
+    return shapes
+
+
+def _check_shape(name: str, value: Tensor, shape: tuple[int, ...]) -> None:
+    if value.shape != shape:
+        raise ValueError(
+            f"{name} has shape {list(value.shape)}, but the config needs {list(shape)}"
+        )
+
+
+def _checked_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in checks.COMPUTE_DTYPES:
+        raise TypeError(f"dtype is {dtype!r}; use {' or '.join(map(str, checks.COMPUTE_DTYPES))}")
+    return dtype

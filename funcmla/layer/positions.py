@@ -1,0 +1,35 @@
+"""The positions of a step's tokens, without a graph break under `torch.compile`."""
+
+from typing import Any
+
+import torch
+from jaxtyping import Int64
+from torch import Tensor
+
+from funcmla.core import opaque
+from funcmla.core.batch import Batch, traced_on_host
+from funcmla.core.cache import Cache
+from funcmla.core.call import check_tokens
+from funcmla.core.paging import bound_to
+
+
+def positions_of(tokens: int, cache: Cache, batch: Batch) -> Int64[Tensor, " tokens"]:
+    """`batch.positions` on the cache's device, for hidden states of `tokens` rows."""
+    if traced_on_host(batch):
+        found: Tensor = _OPERATOR(tokens, cache.pages.detach(), *opaque.flatten(cache, batch))
+        return found
+    batch = bound_to(cache, batch)
+    check_tokens("hidden", tokens, batch)
+    return batch.positions
+
+
+def _positions(tokens: int, *context: Any) -> Tensor:
+    # The compiler may write over a result, and the batch has memoised this one.
+    return positions_of(tokens, *opaque.unflatten(*context)).clone()
+
+
+_OPERATOR = opaque.define(
+    f"positions(SymInt tokens, Tensor pages, {opaque.CONTEXT}) -> Tensor",
+    _positions,
+    lambda tokens, pages, *_: pages.new_empty(tokens, dtype=torch.int64),
+)
