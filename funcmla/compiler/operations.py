@@ -6,13 +6,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from funcmla.compiler.backends import check_backend, choose
+from funcmla.compiler.backends import InTorch, check_backend, choose
 from funcmla.core import checks, opaque
 from funcmla.core.batch import Batch, for_all_requests, traced_on_host
 from funcmla.core.cache import Cache, check_operand
 from funcmla.core.call import check_tokens
 from funcmla.core.modes import is_followed, outside_the_graph, without_autocast
-from funcmla.core.paging import Gathered, bound_to, check_gather
+from funcmla.core.paging import Gathered, bound_to, check_gather, with_rows
 from funcmla.core.scoring import Scoring
 from funcmla.core.state import State, checked_state
 from funcmla.core.varlen import checked_varlen
@@ -44,11 +44,23 @@ def append(
     check_operand("rows", latent, cache)
     check_tokens("rows", len(latent), batch)
     ops = choose(check_backend(backend), latent, rope, cache.pages, cache.scale)
-    if cache.quantized and torch.is_grad_enabled() and (latent.requires_grad or rope.requires_grad):
-        raise ValueError("rows require a gradient, which a float8 cache cannot keep; detach them")
+    if isinstance(ops, InTorch) and is_followed(latent, rope, cache.pages, cache.scale):
+        written = with_rows(cache, batch, torch.cat([latent, rope], -1))
+        return _overwrite(cache, written) if donate else written
     cache = cache if donate else _copy(cache)
     if len(latent) and len(cache.pages):
         ops.append(cache, batch, latent, rope)
+    return cache
+
+
+def _overwrite(cache: Cache, written: Cache) -> Cache:
+    try:
+        cache.pages.copy_(written.pages)
+    except RuntimeError as error:
+        raise ValueError(
+            "donate=True writes to cache.pages, which autograd or torch.func does not allow for "
+            "this tensor; use donate=False"
+        ) from error
     return cache
 
 

@@ -21,7 +21,7 @@ from funcmla.core.lengths import (
     outliving_the_call,
     send_ranges,
 )
-from funcmla.core.modes import outside_the_graph
+from funcmla.core.modes import outside_the_graph, untracked
 from funcmla.core.pytree import describe, node
 from funcmla.core.shard import Shard
 
@@ -139,7 +139,8 @@ def host_batch(
         table = table.clamp(-1, 2**31 - 1).int()
     zeros = np.zeros_like(new)
     lengths = HostLengths(new, whole, key_from=zeros, key_to=whole, origins=zeros, total=len(new))
-    return Batch(table, checks.instance("shard", shard, Shard), 0, lengths)
+    # A batch built inside `torch.func.grad` may outlive it, and kernels need the table's address.
+    return Batch(untracked(table), checks.instance("shard", shard, Shard), 0, lengths)
 
 
 def device_batch(

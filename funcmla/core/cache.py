@@ -1,6 +1,7 @@
 """The paged latent cache."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from funcmla.core import checks
 from funcmla.core.pytree import describe, node
+from funcmla.core.refusal import refuse_gradient
 
 
 @node("pages", "scale", checked=True)
@@ -78,25 +80,60 @@ def check_operand(name: str, value: Tensor, cache: Cache) -> None:
 
 def stored(cache: Cache) -> Tensor:
     """The pages in a dtype that PyTorch can index and send: float8 as bytes."""
-    return cache.pages.view(torch.uint8) if cache.quantized else cache.pages
+    if not cache.quantized:
+        return cache.pages
+    refuse_gradient("float8 pages cannot have a gradient; detach them", cache.pages)
+    return _same_bits(cache.pages, torch.uint8)
+
+
+def holding(cache: Cache, pages: Tensor) -> Cache:
+    """The cache with other pages, given as `stored` gives them."""
+    if cache.quantized:
+        pages = _same_bits(pages, cache.pages.dtype)
+    return Cache(pages, latent_dim=cache.latent_dim, rope_dim=cache.rope_dim, scale=cache.scale)
 
 
 def encode(cache: Cache, rows: Tensor) -> Tensor:
     """Rows as `stored` holds them. Float8 saturates; a bare cast would overflow to NaN."""
     if not cache.quantized:
         return rows
+    refuse_gradient("rows require a gradient, which a float8 cache cannot keep; detach them", rows)
     largest = torch.finfo(cache.pages.dtype).max
-    scaled = (rows.float() / _scale(cache)).clamp(-largest, largest)
-    return scaled.to(cache.pages.dtype).view(torch.uint8)
+    # Rounded values are piecewise constant in the scale, so its gradient comes from reads alone.
+    scaled = (rows.float() / _scale(cache)).detach().clamp(-largest, largest)
+    return _same_bits(scaled.to(cache.pages.dtype), torch.uint8)
 
 
 def decode(cache: Cache, rows: Tensor, dtype: torch.dtype) -> Tensor:
     """The values of rows taken from `stored`."""
     if cache.quantized:
         exact = torch.promote_types(dtype, torch.float32)
-        rows = rows.view(cache.pages.dtype).to(exact) * _scale(cache)
+        rows = _same_bits(rows, cache.pages.dtype).to(exact) * _scale(cache)
     return rows.to(dtype)
 
 
 def _scale(cache: Cache) -> float | Tensor:
     return cache.scale.reshape(()) if isinstance(cache.scale, Tensor) else cache.scale or 1.0
+
+
+def _same_bits(value: Tensor, dtype: torch.dtype) -> Tensor:
+    if not torch._C._are_functorch_transforms_active():
+        return value.view(dtype)
+    viewed: Tensor = _SameBits.apply(value, dtype)  # type: ignore[no-untyped-call]
+    return viewed
+
+
+class _SameBits(torch.autograd.Function):
+    """`Tensor.view` between one-byte dtypes, for which PyTorch 2.11's `vmap` has no rule."""
+
+    @staticmethod
+    def forward(value: Tensor, dtype: torch.dtype) -> Tensor:
+        return value.view(dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.mark_non_differentiable(output)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, value: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
+        return _same_bits(value, dtype), in_dims[0]

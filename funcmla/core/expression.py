@@ -52,7 +52,8 @@ class Expression(ABC):
             if is_followed(*parts, *matrices, cache.pages, cache.scale):
                 return outside_the_graph(self, q, cache, batch, weights)
             context = cache.pages, *opaque.flatten(cache, batch)
-            return State(*opaque.ATTEND(opaque.name_of(self), parts, matrices, *context))
+            name, recording = opaque.name_of(self), torch.is_grad_enabled()
+            return State(*opaque.ATTEND(name, recording, parts, matrices, *context))
         return self.evaluate(TORCH, checked_call(q, cache, batch, weights))
 
     def evaluate(self, ops: Primitives, call: Call) -> State:

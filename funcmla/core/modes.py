@@ -1,7 +1,7 @@
 """PyTorch's modes that bear on a call: autograd, `torch.func`, autocast and the compiler."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -14,11 +14,11 @@ T = TypeVar("T")
 
 def is_followed(*values: object) -> bool:
     """True under autograd, forward-mode differentiation, or a `torch.func` transform."""
-    if torch.compiler.is_compiling():
-        wanted = (isinstance(value, Tensor) and value.requires_grad for value in values)
-        return torch.is_grad_enabled() and any(wanted)
     if torch._C._are_functorch_transforms_active():
         return True
+    if torch.compiler.is_compiling():
+        wanted = (isinstance(value, Tensor) and value.requires_grad for value in values)
+        return forward_ad._current_level >= 0 or (torch.is_grad_enabled() and any(wanted))
     if torch.is_grad_enabled():
         for value in values:
             if value is not None and isinstance(value, Tensor) and value.requires_grad:
@@ -28,6 +28,25 @@ def is_followed(*values: object) -> bool:
             if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
                 return True
     return False
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Records gradients inside an operator, whose caller may have dispatched it below autograd."""
+    autograd = torch._C.DispatchKey.AutogradFunctionality
+    with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
+        yield
+
+
+def untracked(indices: Tensor) -> Tensor:
+    """Integers without the wrappers that `torch.func.grad` and `jvp` put on every tensor."""
+    while torch._C._functorch.is_gradtrackingtensor(indices):
+        indices = torch._C._functorch.get_unwrapped(indices)
+    return indices
+
+
+def is_vmapped(indices: Tensor) -> bool:
+    return torch._C._functorch.is_batchedtensor(untracked(indices))
 
 
 is_autocasting = torch._C._is_any_autocast_enabled

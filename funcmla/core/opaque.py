@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from funcmla.core.batch import BY_HANDLE, Batch, device_batch
 from funcmla.core.cache import Cache
 from funcmla.core.lengths import DeviceLengths
+from funcmla.core.modes import with_autograd
 from funcmla.core.shard import Shard
 from funcmla.core.state import State, wide
 from funcmla.core.weights import Weights
@@ -125,19 +127,38 @@ def _name_for_good(blueprint: Any) -> str:
 _name_for_good._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _attend(name: str, q: list[Tensor], weights: list[Tensor], *context: Any) -> Any:
+def _attend(name: str, recording: bool, *arguments: Any) -> Any:
+    """`recording` is whether gradients were enabled in the traced code."""
+    if not recording:
+        return _call(name, *arguments)
+    # No argument needs a gradient, or the graph would have broken. So a result that needs one has
+    # it from a tensor that the graph does not know of.
+    arguments = tree_map_only(Tensor, Tensor.detach, arguments)
+    with with_autograd():
+        out, lse = _call(name, *arguments)
+    if out.requires_grad or lse.requires_grad:
+        raise ValueError(
+            f"{_by_name[name].expression} captures a tensor that requires a gradient, which "
+            "torch.compile cannot see; call it through torch.compiler.disable, or under "
+            "torch.no_grad()"
+        )
+    return out, lse
+
+
+def _call(name: str, q: list[Tensor], weights: list[Tensor], *context: Any) -> Any:
     expression = _by_name[name].expression
     return contiguous(
         expression(from_list(q), *unflatten(*context), Weights(*weights) if weights else None)
     )
 
 
-def _attend_fake(name: str, q: list[Tensor], weights: list[Tensor], *context: Any) -> Any:
+def _attend_fake(name: str, _: bool, q: list[Tensor], weights: list[Tensor], *context: Any) -> Any:
     return fake_state(q[0], weights[1].shape[1] if weights else context[-1][0])
 
 
 ATTEND = define(
-    f"attend(str name, Tensor[] q, Tensor[] weights, Tensor pages, {CONTEXT}) -> (Tensor, Tensor)",
+    f"attend(str name, bool recording, Tensor[] q, Tensor[] weights, Tensor pages, {CONTEXT})"
+    " -> (Tensor, Tensor)",
     _attend,
     _attend_fake,
 )

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from funcmla.core import checks
 from funcmla.core.batch import Batch, ranges, traced_on_host
-from funcmla.core.cache import Cache, decode, encode, stored
+from funcmla.core.cache import Cache, decode, encode, holding, stored
 from funcmla.core.lengths import HostLengths, memoised, upload
-from funcmla.core.modes import outside_the_graph
+from funcmla.core.modes import is_vmapped, outside_the_graph
 from funcmla.core.pytree import describe
 
 
@@ -66,6 +66,8 @@ def _check_table(batch: Batch, page_size: int, pages: int) -> None:
     lengths, width = batch._lengths, batch.block_table.shape[1]
     if not isinstance(lengths, HostLengths):
         return
+    if is_vmapped(batch.block_table):
+        raise ValueError("vmap cannot map over a host_batch's block_table; use device_batch")
     needed = -((lengths.origins - batch.shard.local_len(lengths.key_to)) // page_size)
     if (most := int(needed.max(initial=0))) > width:
         i = int(needed.argmax())
@@ -146,5 +148,19 @@ def write_rows(cache: Cache, batch: Batch, rows: Tensor) -> None:
     source = torch.where(kept, token, kept.int().argmax())
     slot = torch.where(kept[source], slot[source], 0)
     values = torch.where(kept[source, None], encode(cache, rows)[source], pages[0, 0])
-    values = torch.where((source == token)[:, None], values, values.detach())
     pages[slot // cache.page_size, slot % cache.page_size] = values
+
+
+def with_rows(cache: Cache, batch: Batch, rows: Tensor) -> Cache:
+    """`write_rows` into a copy, in steps that differentiate and that `vmap` can follow.
+
+    Autograd credits every write to a slot, not just the one that lasts. So only a slot's last token
+    is written to it, and all the other tokens go to a spare row, which is dropped.
+    """
+    pages, slot = stored(cache), slots(batch, cache.page_size)
+    spare, token = len(pages) * cache.page_size, torch.arange(len(slot), device=slot.device)
+    slot = torch.where((slot >= 0) & (slot < spare), slot, spare)
+    last = token.new_zeros(spare + 1).scatter_reduce(0, slot, token, "amax")
+    slot = torch.where(last[slot] == token, slot, spare)
+    flat = torch.cat([pages.flatten(0, 1), pages.new_zeros(1, pages.shape[2])])
+    return holding(cache, flat.index_put((slot,), encode(cache, rows))[:spare].view(pages.shape))

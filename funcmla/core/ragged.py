@@ -17,7 +17,7 @@ def attend_batch(scoring: Scoring, q: Query, keys: Keys, found: Gathered, batch:
     """`keys` were made from `found.rows`. The state is float32 or wider."""
     lengths = batch._lengths
     if not (lengths.tokens and lengths.count):
-        return _empty(q, keys, lengths.tokens)
+        return _without_requests(q, keys)
     if isinstance(lengths, DeviceLengths):
         return _attend_padded(scoring, q, keys, found, batch, lengths)
     q_pos, states = batch.positions, []
@@ -38,6 +38,8 @@ def _attend_padded(
     query_start, q_pos = ranges(batch).query_start.clamp(0, lengths.tokens), batch.positions
     each_query = torch.arange(lengths.max_query_len, device=q_pos.device)
     each_key = torch.arange(len(found.rows) // lengths.count, device=q_pos.device)
+    # Padding may hold NaN, which would reach the keys' gradient even at a weight of zero.
+    q = Query(*(part.masked_fill(q_pos[:, None, None] < 0, 0) for part in q))
     states = []
     for request in range(lengths.count):
         tokens = (query_start[request] + each_query).clamp(max=lengths.tokens - 1)
@@ -59,6 +61,8 @@ def attend_varlen(
     scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
 ) -> State:
     """Keys that were never in a cache. The offsets are read on the host."""
+    if len(query_start) == 1:
+        return _without_requests(q, keys)
     tokens, device = len(q.content), q.content.device
     states: list[State] = []
     done = 0
@@ -75,6 +79,14 @@ def attend_varlen(
 
 def _slices(starts: Sequence[int]) -> list[slice]:
     return [slice(max(start, 0), max(stop, 0)) for start, stop in pairwise(starts)]
+
+
+def _without_requests(q: Query, keys: Keys) -> State:
+    """The empty state, made from the arguments so that `backward` gives them zeros."""
+    none, nowhere = slice(0), q.content.new_empty(0, dtype=torch.int64)
+    no_keys, places = Keys(*(part[none] for part in keys)), Places(0, 0, nowhere, nowhere)
+    linked = attend_request(Scoring(1.0), q.rows(none), no_keys, places)
+    return concatenate([linked, _empty(q, keys, len(q.content))])
 
 
 def _empty(q: Query, keys: Keys, tokens: int) -> State:

@@ -60,13 +60,16 @@ def decode_ragged(
         return State(*_attend(q.content, q.rope, cache.pages, *lengths, scale))
     # Unmasked queries must be folded into heads, which needs as many of them in every request.
     starts, token = query_start.long(), torch.arange(tokens, device=query_start.device)
+    unowned = (token >= starts[-1])[:, None]
+    if is_followed(*q, cache.pages):
+        # Padding may hold NaN, which would reach the cache's gradient even at a weight of zero.
+        q = Query(*(part.masked_fill(unowned[..., None], 0) for part in q))
     padded = q.rows((starts[:-1, None] + token[:longest]).clamp(0, tokens - 1))
     out, lse = decode_uniform(
         padded, cache, block_table, seq_lens, scale=scale, causal=False, shard=shard
     )
     request = torch.searchsorted(starts[1:], token, right=True).clamp(max=requests - 1)
     place = request, (token - starts[request]).clamp(0, longest - 1)
-    unowned = (token >= starts[-1])[:, None]
     return State(
         out[place].masked_fill(unowned[..., None], 0), lse[place].masked_fill(unowned, -math.inf)
     )

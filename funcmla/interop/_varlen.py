@@ -1,10 +1,12 @@
 """FlashAttention's two kinds of variable-length call, under its argument names."""
 
+import torch
 from torch import Tensor
 
 from funcmla.compiler.operations import varlen_attention
 from funcmla.core import checks
 from funcmla.core.cache import Cache
+from funcmla.core.modes import is_followed
 from funcmla.core.scoring import Query
 from funcmla.core.shard import Shard
 from funcmla.core.state import State
@@ -83,10 +85,13 @@ def _check_query_offsets(starts: Tensor, tokens: int, longest: int) -> None:
 
 
 def joined_cache(k: Tensor, v: Tensor) -> Cache:
-    """The cache of which `v` is the latent columns and `k` the rope columns. Nothing is copied."""
+    """The cache of which `v` is the latent columns and `k` the rope columns."""
     checks.tensor("k", k, ("pages", "page_size", "1", "rope"))
     checks.alike("v", checks.tensor("v", v, ("pages", "page_size", "1", "latent")), "k", k)
     (pages, page_size, groups, latent), rope = v.shape, k.shape[3]
+    if groups == 1 and k.shape[:3] == v.shape[:3] and is_followed(k, v):
+        # A copy, because autograd would give the rope columns of a widened `v` no gradient.
+        return Cache(torch.cat([v, k], 3)[:, :, 0], latent_dim=latent, rope_dim=rope)
     # An axis of one element has no meaningful stride.
     same_steps = all(k.stride(axis) == v.stride(axis) or k.shape[axis] < 2 for axis in (0, 1, 3))
     adjacent = (

@@ -7,6 +7,7 @@ from torch import Tensor
 from funcmla.core import checks
 from funcmla.core.cache import Cache
 from funcmla.core.modes import is_followed
+from funcmla.core.refusal import refuse_gradient
 from funcmla.interop import _arguments as arguments
 from funcmla.interop._slots import PackedTokens, read_tokens, write_slots
 
@@ -44,8 +45,9 @@ def concat_and_cache_mla(
     checks.same_device("slot_mapping", slot_mapping, "kv_cache", pages)
     tokens = len(slot_mapping)
     _check_rows("an entry of slot_mapping", tokens, kv_c=kv_c, k_pe=k_pe)
-    if cache.quantized and torch.is_grad_enabled() and (kv_c.requires_grad or k_pe.requires_grad):
-        raise ValueError("kv_c or k_pe requires a gradient, which float8 cannot keep; detach them")
+    if cache.quantized:
+        message = "kv_c or k_pe requires a gradient, which float8 cannot keep; detach them"
+        refuse_gradient(message, kv_c, k_pe)
     write_slots(cache, slot_mapping, kv_c[:tokens], k_pe[:tokens])
 
 
@@ -65,7 +67,7 @@ def gather_and_maybe_dequant_cache(
     With b = `token_to_seq[i]`, row i is request b's position `seq_starts[b] + i - cu_seq_lens[b]`.
     Starts need not be multiples of the page size.
     """
-    if torch.compiler.is_compiling() and not is_followed(src_cache, dst):
+    if torch.compiler.is_compiling() and not is_followed(src_cache, dst, scale):
         where = block_table, cu_seq_lens, token_to_seq, num_tokens
         _READ(src_cache, dst, *where, kv_cache_dtype, scale, seq_starts)
         return

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from funcmla.compiler.operations import merge
 from funcmla.core import checks
+from funcmla.core.refusal import refuse_gradient
 from funcmla.core.state import State, rows_of, wide
 from funcmla.interop._arguments import check_shape
 
@@ -32,6 +33,9 @@ def merge_attn_states(
     checks.alike("suffix_output", suffix_output, "prefix_output", prefix_output)
     if output_scale is None:
         checks.alike("output", output, "prefix_output", prefix_output)
+    else:
+        message = "an input requires a gradient, which a float8 output cannot keep; detach it"
+        refuse_gradient(message, *prefix, *suffix, output_scale)
     if output_lse is not None:
         _check_lse("output_lse", output_lse, output)
     count = len(output)

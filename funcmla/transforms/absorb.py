@@ -8,6 +8,8 @@ from torch import Tensor
 
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
+from funcmla.core.lengths import DeviceLengths
+from funcmla.core.modes import is_followed
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Query
 from funcmla.core.state import State
@@ -31,7 +33,11 @@ class Absorb(Expression):
         q, cache, batch, weights, prefetched = call
         if weights is None:
             return self.f.run(ops, call, carry, dtype)
-        absorbed = Query(ops.project(q.content, weights.uk, call.dtype), q.rope)
+        content = q.content
+        if type(batch._lengths) is DeviceLengths and is_followed(weights.uk):
+            # Padding may hold NaN, which would reach `uk`'s gradient even at a weight of zero.
+            content = content.masked_fill(batch.positions[:, None, None] < 0, 0)
+        absorbed = Query(ops.project(content, weights.uk, call.dtype), q.rope)
         unrounded = dtype if carry is None else carry.out.dtype
         inner = Call(absorbed, cache, batch, None, prefetched)
         latent, lse = self.f.run(ops, inner, None, unrounded)

@@ -15,7 +15,9 @@ from funcmla.core.lengths import HostLengths, memoised
 from funcmla.core.modes import is_followed
 from funcmla.core.plan import Plan, Span, alignment, check_plan, plan_chunks
 from funcmla.core.primitives import Primitives
+from funcmla.core.scoring import Query
 from funcmla.core.state import State, empty_state, rows_of, wide
+from funcmla.core.weights import Weights
 
 Planner = Callable[[Sequence[int], int, int, int, int], Sequence[Sequence[Span]]]
 Chunk = tuple[Batch, slice]
@@ -34,7 +36,12 @@ class Chunked(Expression):
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
         chunks, every_token, state = self._chunks(call), slice(0, call.out_shape[0]), carry
-        calls = (call.narrowed(*chunk) for chunk in chunks)
+        calls: Iterator[Call] = (call.narrowed(*chunk) for chunk in chunks)
+        if len(chunks) != 1 and torch.is_grad_enabled() and is_followed(*call.tensors()):
+            if not every_token.stop:
+                # Zeros made here would have no link to the arguments, and `backward` would raise.
+                return self.f.run(ops, call.on(idle(call.batch)), carry, dtype)
+            calls = _with_wide_gradients(call, chunks)
         started = (c._replace(prefetched=self.f.prefetch(ops, c)) for c in calls)
         upcoming = next(started, None)
         for _, tokens in chunks:
@@ -94,6 +101,17 @@ class Chunked(Expression):
     def __repr__(self) -> str:
         planner = None if self.planner is plan_chunks else self.planner
         return spell("chunked", self.f, max_keys=self.max_keys, planner=planner)
+
+
+def _with_wide_gradients(call: Call, chunks: Sequence[Chunk]) -> Iterator[Call]:
+    """Each chunk's call. Autograd sums the chunks' gradients in the dtype of the tensor that they
+    share, so they share a wide copy of the queries and weights, which narrows back exactly."""
+    dtype, weights = call.dtype, call.weights
+    q = Query(*(part.to(wide(dtype)) for part in call.q))
+    matrices = [] if weights is None else [x.to(wide(dtype)) for x in (weights.uk, weights.uv)]
+    for batch, tokens in chunks:
+        own = Weights(*(x.to(dtype) for x in matrices)) if matrices else None
+        yield Call(Query(*(part.to(dtype) for part in q.rows(tokens))), call.cache, batch, own)
 
 
 def _passes(chunk: Sequence[Span]) -> Iterator[list[Span]]:
