@@ -290,9 +290,9 @@ def refusals():
     q, cache, batch, weights = CASE.inputs()
     float8, rows, one = cache_of(cache.pages.to(F8)), rows_for(q), torch.ones(1)
     out, lse = ATTEND(q, cache, batch, weights)
+    (group,) = simulate_ranks(1, lambda group: group)
 
     def on_one_rank(q, move):
-        (group,) = simulate_ranks(1, lambda group: group)
         return fm.dcp(ATTEND, group, move=move)(q, cache, batch, weights)
 
     def vllm_store(rows):

@@ -33,8 +33,8 @@ class Absorb(Expression):
         q, cache, batch, weights, prefetched = call
         if weights is None:
             return self.f.run(ops, call, carry, dtype)
-        content = q.content
-        if type(batch._lengths) is DeviceLengths and is_followed(weights.uk):
+        content, padded = q.content, type(batch._lengths) is DeviceLengths
+        if padded and torch.is_grad_enabled() and is_followed(weights.uk):
             # Padding may hold NaN, which would reach `uk`'s gradient even at a weight of zero.
             content = content.masked_fill(batch.positions[:, None, None] < 0, 0)
         absorbed = Query(ops.project(content, weights.uk, call.dtype), q.rope)
