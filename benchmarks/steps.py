@@ -22,7 +22,7 @@ class Step(NamedTuple):
     cache: fm.Cache
     batch: fm.Batch
     weights: fm.Weights | None
-    error: Callable[[fm.State], float]
+    error: Callable[..., float]  # of a state, and the mods that made it
 
     def run(self, attend: Attend) -> fm.State:
         return attend(self.q, self.cache, self.batch, self.weights)
@@ -48,9 +48,19 @@ def new_step(heads: int, query_lens: Sequence[int], lengths: Sequence[int], whol
         starts[i + 1] - n for i, k in zip(checked, counts, strict=True) for n in range(k, 0, -1)
     ]
     sequences = [sequence(pages, table[i], lengths[i]) for i in checked]
-    exact, _ = oracle(q[tokens, some], sequences, counts, scale=SCALE, latent_dim=512, **matrices)
-    cache = fm.Cache(pages, latent_dim=512, rope_dim=64)
-    return Step(q, cache, batch, weights, lambda s: relative_error(s.out[tokens, some], exact))
+    requests, all_heads = ints(checked).long(), ints(range(heads)).long()
+
+    def renumbered(mod: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda *x: mod(*x[:-4], requests[x[-4]], all_heads[some][x[-3]], *x[-2:])
+
+    def error(state: fm.State, **mods: Callable[..., Tensor]) -> float:
+        options = matrices | {name: renumbered(mod) for name, mod in mods.items()}
+        exact, _ = oracle(
+            q[tokens, some], sequences, counts, scale=SCALE, latent_dim=512, **options
+        )
+        return relative_error(state.out[tokens, some], exact)
+
+    return Step(q, fm.Cache(pages, latent_dim=512, rope_dim=64), batch, weights, error)
 
 
 def race_forms(

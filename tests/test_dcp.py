@@ -200,3 +200,8 @@ def test_simulated_ranks_never_run_at_once():
         return together
 
     assert simulate_ranks(4, count) == [1] * 4
+
+
+def test_simulated_ranks_refuse_torch_func():
+    with pytest.raises(ValueError, match=r"torch\.func cannot follow"):
+        torch.func.grad(lambda x: simulate_ranks(2, lambda group: x)[0])(torch.tensor(1.0))

@@ -27,12 +27,14 @@ EXPRESSIONS = [
     "torch.min(q, k) + q.maximum(k) + (q - k).clamp(-3, 4) + s.clamp_min(0) + k.clip(max=q)",
     "s.exp() + torch.log(q + 1) + torch.exp2(s) + torch.log2(k + 2) + 0.5**k + (q + 1) ** -0.5",
     "1000 * torch.tanh(s / 1000) + (s * 50).tanh() + torch.tanh(s) + s**2 + (k + 1.0) ** -2",
-    "table[q % 5, k % 7] + table[-1 - q % 5, -1] + table[1][k % 7] + table[2, k % 7] + table.T[k % 7, 1] + table[1, 2]",
+    "table[q % 5, k % 7] + table[-1 - q % 5, -1] + table[1][k % 7]",
+    "table[2, k % 7] + table.T[k % 7, 1] + table[1, 2]",
     "small[q] + small[k] + small[q] * 3 + (small[k] > 100) + flags[q] + flags[small[k].long() % 9]",
     "halves[q] * k + (halves[k] > 0.3) + halves[q].float() / 3 + (s * 9).to(torch.float16)",
     "(q.double() / 3 + 0.1).float() + (s * 5).long() + s.bool() + halves.type_as(s)[k]",
-    "number * q + one * k + torch.tensor(0.25) * s + np.float32(2) * s + torch.arange(32, device=s.device)[k]",
-    "torch.where(k > q, -math.inf, s) + torch.full_like(s, 2) + torch.zeros_like(q) + request - head",
+    "number * q + one * k + torch.tensor(0.25) * s + np.float32(2) * s",
+    "torch.arange(32, device=s.device)[k] + request - head + shorts[q] + integers[k]",
+    "torch.where(k > q, -math.inf, s) + torch.full_like(s, 2) + torch.zeros_like(q)",
     "2.5",
 ]
 
@@ -71,6 +73,8 @@ def test_an_expression_equals_pytorchs(expression, device):
         "table": torch.randn(7, 5).T,
         "bits": torch.randint(-(2**62), 2**62, (SIDE,)),
         "small": torch.randint(256, (SIDE,), dtype=torch.uint8),
+        "shorts": torch.randint(-999, 999, (SIDE,), dtype=torch.int16),
+        "integers": torch.randint(-128, 128, (SIDE,), dtype=torch.int8),
         "flags": torch.rand(SIDE) < 0.5,
         "halves": torch.randn(SIDE).bfloat16(),
         "number": torch.tensor(1.5, dtype=torch.float64),
@@ -81,7 +85,8 @@ def test_an_expression_equals_pytorchs(expression, device):
     scores, index = torch.randn(SIDE, SIDE, device=device), torch.arange(SIDE, device=device)
     exact = mod(scores, index[3:4], index[5:6], index[:, None], index[None])
     graph, captured = tracing.trace(mod, True, scores.device)
-    function, out = device_function(values.source(graph, True, False)), torch.empty_like(scores)
+    source = values.source(graph, True, device == "cuda" and not torch.version.hip, False)
+    function, out = device_function(source), torch.empty_like(scores)
     captured = [tensor.to(device) for tensor in captured]
     launch(_evaluate, captured, out=out, scores=scores, MOD=function, SIDE=SIDE)
     exact = torch.as_tensor(exact, device=device).float().expand_as(out)

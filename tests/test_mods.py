@@ -299,3 +299,18 @@ def test_a_mod_that_gluon_refuses_leaves_other_calls_on_hopper(monkeypatch):
     with pytest.warns(RuntimeWarning, match="this call's mods"):
         assert_right(DECODE, "auto", "cuda", {"score_mod": lambda s, *_: s + 1}, score_mod=mod)
     assert "hopper.paged_decode" in fm.mla(1.0).lower(*DECODE.inputs(DTYPE, "cuda")).kernels
+
+
+def test_a_mod_is_asked_only_about_its_own_requests_positions():
+    case, bias = Case((1, 3), (4, 90), 2, Widths(8, 8, 8, 8)), torch.randn(94)
+    first = torch.tensor([90, 0])
+    mods = {"score_mod": lambda s, request, head, q_pos, k_pos: s + bias[first[request] + q_pos]}
+    values = case.values()
+    state = fm.attention(case.scale, **mods)(*case.inputs(values=values, on_device=True))
+    assert_equal_states(state, case.expected(values, **mods))
+
+
+def test_a_mods_infinite_slope_at_a_hidden_key_spoils_no_gradient():
+    q, *rest = Case((5,), (9,), 2, Widths(8, 8, 8, 8)).inputs()
+    attend = fm.attention(1.0, score_mod=lambda s, r, h, q, k: s / (1 + q - k))
+    assert torch.func.grad(lambda q: attend(q, *rest).out.sum())(q).isfinite().all()

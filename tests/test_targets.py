@@ -95,6 +95,26 @@ def test_the_hopper_kernels_take_float8_and_pages_of_one(heads, stored, page_siz
     assert cost.kernel == kernel and cost.matrix_instructions and not cost.spills_in_loop, cost
 
 
+def with_mods():
+    bias, start = torch.zeros(16, 9, 9), torch.zeros(2, dtype=torch.int32)
+    tree, cap = fm.tree_mask(bias[0] == 0, start), fm.soft_cap(30)
+    return fm.mla(0.1, mask_mod=tree, score_mod=lambda s, r, h, q, k: cap(s) + bias[h, q, k])
+
+
+@pytest.mark.parametrize("target", ["gfx942", "sm_89"])
+def test_portable_kernels_with_mods_fit_the_smallest_shared_memory(target):
+    costs = with_mods().lower(*mixed_batch()).compile(target=target).kernels
+    assert sum(cost.matrix_instructions > 0 for cost in costs) == 2
+
+
+def test_the_hopper_kernels_take_a_window_and_a_soft_cap_without_spilling_in_their_loops():
+    mla = fm.mla(0.1, mask_mod=fm.sliding_window(99), score_mod=fm.soft_cap(30))
+    costs = mla.lower(*mixed_batch()).compile(target="sm_90").kernels
+    hopper = [cost for cost in costs if cost.matrix_instructions]
+    assert [cost.kernel for cost in hopper] == ["hopper.paged_decode", "hopper.ragged_prefill"]
+    assert not any(cost.spills_in_loop for cost in hopper)
+
+
 @pytest.mark.parametrize(
     ("model", "dtype"),
     [("gpt2", torch.bfloat16), ("glm-4.7-flash", torch.float16), ("deepseek", torch.float32)],

@@ -173,3 +173,18 @@ def test_an_expression_may_be_built_inside_the_compiled_function():
         return fm.mla(0.25, max_keys=32)(*arguments)
 
     assert_equal_states(attend(*SMALL.inputs()), fm.attention(0.25)(*SMALL.inputs()))
+
+
+def test_shipped_mods_may_be_built_inside_the_compiled_function():
+    def windowed(*arguments):
+        return fm.mla(0.25, mask_mod=fm.sliding_window(9), score_mod=fm.soft_cap(2))(*arguments)
+
+    def sloped(slopes, *arguments):
+        return fm.mla(0.25, score_mod=fm.alibi(slopes * 2))(*arguments)
+
+    inputs = SMALL.inputs()
+    found = torch.compile(windowed, fullgraph=True, backend="eager")(*inputs)
+    assert_equal_states(found, windowed(*inputs))
+    compiled = torch.compile(sloped, backend="eager")
+    for slopes in torch.tensor([[0.1, 0.2], [0.5, 0.0]]):
+        assert_equal_states(compiled(slopes, *inputs), sloped(slopes, *inputs))

@@ -27,10 +27,10 @@ class Attention(Expression):
             if carry is None:
                 return ops.attend_latent(self.scoring, call, dtype)
             return ops.finish(ops.attend_latent(self.scoring, call, carry.out.dtype), carry, dtype)
-        call = ops.in_sight(self.scoring, call)
+        weights, call = call.weights, ops.in_sight(self.scoring, call)
         found = ops.gather(call.cache, call.batch, call.dtype)
         latent, rope = found.rows.split([call.cache.latent_dim, call.cache.rope_dim], -1)
-        content, value = ops.expand(latent, call.weights)
+        content, value = ops.expand(latent, weights)
         keys = Keys(content, rope[:, None], value)
         return ops.attend(self.scoring, call, keys, found, carry, dtype)
 

@@ -49,7 +49,8 @@ class Expression(ABC):
         """
         if torch.compiler.is_compiling():
             parts, matrices = opaque.as_list(q), [] if weights is None else [weights.uk, weights.uv]
-            if is_followed(*parts, *matrices, cache.pages, cache.scale):
+            followed = is_followed(*parts, *matrices, cache.pages, cache.scale)
+            if followed or opaque.is_built_around_a_tensor(self):
                 return outside_the_graph(self, q, cache, batch, weights)
             context = cache.pages, *opaque.flatten(cache, batch)
             name, recording = opaque.name_of(self), torch.is_grad_enabled()

@@ -107,6 +107,17 @@ def name_of(expression: Any) -> str:
     return _name_for_good(_blueprint(expression))
 
 
+def is_built_around_a_tensor(expression: Any) -> bool:
+    """Named inside traced code, it would keep the first call's tensor for all later calls."""
+    return not hasattr(expression, "_named") and _has_tensor(_blueprint(expression))
+
+
+def _has_tensor(blueprint: Any) -> bool:
+    if type(blueprint) is tuple:
+        return any(_has_tensor(part) for part in blueprint[1:])
+    return isinstance(blueprint, Tensor)
+
+
 def _blueprint(value: Any) -> Any:
     """An expression that is built inside traced code does not exist yet, but its parts do."""
     if not hasattr(value, "__dataclass_fields__"):

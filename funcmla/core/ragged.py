@@ -47,7 +47,9 @@ def _attend_padded(
         foreign = held >= found.key_start[request + 1]
         own = Keys(*(part[held].masked_fill(foreign[:, None, None], 0) for part in keys))
         k_pos = found.positions[held].masked_fill(foreign, -1)
-        places = Places(request, batch.first_head, q_pos[tokens], k_pos)
+        # A later request's position might index past the end of what a mod holds for this one.
+        own_pos = q_pos[tokens].masked_fill(tokens >= query_start[request + 1], -1)
+        places = Places(request, batch.first_head, own_pos, k_pos)
         states.append(attend_request(scoring, q.rows(tokens), own, places))
     padded = concatenate([*states, _empty(q, keys, 1)])
     requests = batch.requests

@@ -106,12 +106,14 @@ def _masked(scoring: Scoring, scores: Tensor, places: Places) -> Tensor:
         head = places.first_head + torch.arange(scores.shape[1], device=scores.device)
         # Padding must not index a captured tensor out of range.
         indices = request, head[None, :, None], q_pos.clamp(min=0), k_pos.clamp(min=0)
-        if scoring.score_mod is not None:
-            changed = torch.as_tensor(scoring.score_mod(scores, *indices), device=scores.device)
-            scores = changed.to(scores.dtype).expand(scores.shape)
         if scoring.mask_mod is not None:
             shown = torch.as_tensor(scoring.mask_mod(*indices), device=scores.device)
             if shown.dtype != torch.bool:
                 raise TypeError(f"mask_mod must return booleans, got {shown.dtype}")
             visible = visible & shown
+        if scoring.score_mod is not None:
+            # The mod's slope may be infinite at a hidden key, and zero times that is NaN.
+            scores = torch.where(visible, scores, scores.detach())
+            changed = torch.as_tensor(scoring.score_mod(scores, *indices), device=scores.device)
+            scores = changed.to(scores.dtype).expand(scores.shape)
     return scores.masked_fill(~visible, -math.inf)

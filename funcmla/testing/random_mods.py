@@ -18,7 +18,7 @@ _GRAMMAR = {
         {I} // {N}; {I} // -{N}; {I} % {N}; {I} % -{N}; {I} // (k % 5 + 1); {I} % (head - 99)
         torch.minimum({I}, {I}); torch.maximum({I}, {I}); {I}.clamp(-{N}, {N})
         torch.where({B}, {I}, {I}); integers[{I} % 7, {I} % 5 - 5]; {I} >> 2; {I} & {I}""",
-    "B": """q - k < {N}; k >= sizes[request % 4]; k < {N}; q // {N} == k // 32; (q + head) % 3 != k % 3
+    "B": """q - k < {N}; k > sizes[request % 4]; k < {N}; q // 9 == k // 9; (head - k) % 3 > 0
         {I} < {I}; {I} <= {I}; {I} > {I}; {I} >= {I}; {I} == {I}; {I} != {I}; flags[{I} % 11]
         {B} & {B}; {B} & {B}; {B} | {B}; {B} | {B}; {B} ^ {B}; ~{B}; torch.where({B}, {B}, {B})""",
     "F": """s; s; s; floats[head % 3, k % 13]; (q - k) % 9 / 8

@@ -85,6 +85,10 @@ def simulate_ranks(world: int, fn: Callable[[SimulatedGroup], T]) -> list[T]:
     meeting = _Meeting(checks.integer("world", world, 1))
     if not callable(fn):
         raise TypeError(f"fn must be a function of a group, got {type(fn).__name__}")
+    if torch._C._are_functorch_transforms_active():
+        raise ValueError(
+            "simulate_ranks runs threads, which torch.func cannot follow; call it outside"
+        )
     results: dict[int, T] = {}
     errors: list[BaseException] = []
     # A thread inherits none of these.

@@ -96,9 +96,9 @@ def _bind(role: str, mod: Callable[..., Any] | None, call: Call, target: Target)
             f"{role} {name_of(mod)} uses {what}, which does not compile into a kernel; "
             'use backend="torch", or write the mod as a @triton.jit function'
         ) from what
-    # The instruction errs far less than 16-bit keys do, and three times as many cost too much.
-    quick_tanh = target.capability > 0 and call.dtype.itemsize == 2
-    function = generated.device_function(values.source(graph, scores, quick_tanh))
+    # The tanh instruction errs less than 16-bit keys do, and is several times cheaper.
+    source = values.source(graph, scores, target.capability > 0, call.dtype.itemsize == 2)
+    function = generated.device_function(source)
     return _Bound(function, tuple(_placed(role, tensor, call) for tensor in tensors), graph)
 
 

@@ -67,10 +67,11 @@ class _Bounder:
 
     def _constant(self, node: Node) -> Interval | None:
         if node.dtype == torch.bool:
-            return Interval(*[TRUE if node.value else FALSE] * 2)
+            return Interval(TRUE, TRUE) if node.value else Interval(FALSE, FALSE)
         if not fits(extent := (node.value, node.value), torch.int64):
             return None
-        return Interval(*[self.let(f"tl.cast(zero, tl.int64) + {node.value}")] * 2, extent)
+        name = self.let(f"tl.cast(zero, tl.int64) + {node.value}")
+        return Interval(name, name, extent)
 
     def _exact(self, node: Node) -> Interval:
         value = self.writer.value(node)
@@ -104,8 +105,8 @@ class _Bounder:
                 )
             case "lt" | "le":
                 sign = "<" if node.op == "lt" else "<="
-                pairs = (a.high, b.low), (a.low, b.high)
-                return Interval(*(self.let(f"{x} {sign} {y}") for x, y in pairs))
+                always, ever = f"{a.high} {sign} {b.low}", f"{a.low} {sign} {b.high}"
+                return Interval(self.let(always), self.let(ever))
             case "eq" | "ne":
                 equal = Interval(
                     self.let(f"({a.high} <= {b.low}) & ({b.high} <= {a.low})"),

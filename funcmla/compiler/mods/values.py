@@ -13,8 +13,16 @@ from funcmla.compiler.mods.extents import Extent, fits, of_dtype, unwrapped
 from funcmla.compiler.mods.graph import INTEGERS, Node, in_order
 
 _OPERATORS = {
-    **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"},
-    **{"lt": "<", "le": "<=", "eq": "==", "ne": "!="},
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "ne": "!=",
 }
 
 
@@ -31,8 +39,8 @@ class Value(NamedTuple):
 class Writer:
     """Collects statements. `quick_tanh` allows NVIDIA's instruction, for rough values."""
 
-    def __init__(self, quick_tanh: bool = False) -> None:
-        self.quick_tanh = quick_tanh
+    def __init__(self, nvidia: bool = False, quick_tanh: bool = False) -> None:
+        self.load, self.quick_tanh = "read" if nvidia else "tl.load", nvidia and quick_tanh
         self.lines = ["zero = request * 0"]
         self._values: dict[Node, Value] = {}
         self._seen: set[Node] = set()
@@ -85,7 +93,7 @@ class Writer:
             case "constant":
                 return f"zero.to(tl.{type}) + {_literal(node.value)}"
             case "load":
-                return _load(node, args, type)
+                return _load(self.load, node, args, type)
             case "cast":
                 return f"{names[0]} != 0" if node.dtype == torch.bool else names[0]
             case "where":
@@ -134,21 +142,21 @@ def _reciprocal(divisor: Node, rough: bool) -> float | None:
     return 1 / divisor.value if rough or abs(math.frexp(divisor.value)[0]) == 0.5 else None
 
 
-def _load(node: Node, indices: list[Value], type: str) -> str:
+def _load(function: str, node: Node, indices: list[Value], type: str) -> str:
     tensor = f"tensors[{node.value}]"
     offsets = [
         f"offset({tensor}, {axis}, {index.name}, {not _is_natural(index)})"
         for axis, index in enumerate(indices)
     ]
-    loaded = f"tl.load({' + '.join([f'{tensor}.base', *offsets])})"
+    loaded = f"{function}({' + '.join([f'{tensor}.base', *offsets])})"
     if node.dtype == torch.bool:
         return f"{loaded}.to(tl.int32) != 0"
     return loaded if node.dtype in INTEGERS else f"{loaded}.to(tl.{type})"
 
 
 @lru_cache(1024)
-def source(root: Node, scores: bool, quick_tanh: bool) -> str:
+def source(root: Node, scores: bool, nvidia: bool, quick_tanh: bool) -> str:
     """A function of the captured `tensors` and then the mod's own arguments, as int32."""
-    writer = Writer(quick_tanh)
+    writer = Writer(nvidia, quick_tanh)
     result = writer.value(root).name
     return writer.function(f"tensors, {'s, ' * scores}request, head, q_pos, k_pos", result)

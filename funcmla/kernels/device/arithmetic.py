@@ -11,6 +11,7 @@ __all__ = [
     "left_shift",
     "offset",
     "quick_tanh",
+    "read",
     "remainder",
     "right_shift",
     "tanh",
@@ -24,6 +25,26 @@ def offset(tensor, AXIS: tl.constexpr, index, MAY_BE_NEGATIVE: tl.constexpr):
     if MAY_BE_NEGATIVE:
         index = tl.where(index < 0, index + size, index)
     return clamp(index, 0, size - 1).to(tl.int64) * tensor.strides[AXIS]
+
+
+@triton.jit
+def _read_bits(pointer, PTX: tl.constexpr, OPERANDS: tl.constexpr, INTEGER: tl.constexpr):
+    return tl.inline_asm_elementwise(PTX, OPERANDS, [pointer.to(tl.int64)], INTEGER, True, 1)
+
+
+@triton.jit
+def read(pointer):
+    """NVIDIA only. Triton would stage a `tl.load` in shared memory, of which tiles leave none."""
+    kind: tl.constexpr = pointer.dtype.element_ty
+    if kind.primitive_bitwidth == 64:
+        bits = _read_bits(pointer, "ld.global.nc.b64 $0, [$1];", "=l,l", tl.int64)
+    elif kind.primitive_bitwidth == 32:
+        bits = _read_bits(pointer, "ld.global.nc.b32 $0, [$1];", "=r,l", tl.int32)
+    elif kind.primitive_bitwidth == 16:
+        bits = _read_bits(pointer, "ld.global.nc.b16 $0, [$1];", "=h,l", tl.int16)
+    else:
+        bits = _read_bits(pointer, "ld.global.nc.u8 $0, [$1];", "=r,l", tl.int32)
+    return bits.to(kind, bitcast=kind.primitive_bitwidth > 8)
 
 
 @triton.jit

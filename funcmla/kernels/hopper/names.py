@@ -42,7 +42,7 @@ def threads():
 
 @gluon.jit
 def keys_from(first, scores):
-    """[1, keys]: an accumulator's columns, numbered from `first`, as one register plus constants."""
+    """[1, keys]: an accumulator's columns, from `first` on, as one register plus constants."""
     key = gl.arange(0, scores.shape[1], each_column(scores.type.layout))
     return (first + (key & 6) + (key & -7))[None, :]
 

@@ -82,11 +82,13 @@ def ragged_prefill(
             )  # fmt: skip
         state = _attend_tiles(
             state, query, query_rope, tensors, requests, packed, block, token,
-            first_clear * KEYS, past_clear * KEYS, scale, CONTENT, ROPE, VALUE, KEYS, MODS, MASKED=False,
+            first_clear * KEYS, past_clear * KEYS, scale, CONTENT, ROPE, VALUE, KEYS, MODS,
+            MASKED=False,
         )  # fmt: skip
         top, total, sums = _attend_tiles(
             state, query, query_rope, tensors, requests, packed, block, token,
-            past_clear * KEYS, block.seen_by_any, scale, CONTENT, ROPE, VALUE, KEYS, MODS, MASKED=True,
+            past_clear * KEYS, block.seen_by_any, scale, CONTENT, ROPE, VALUE, KEYS, MODS,
+            MASKED=True,
         )  # fmt: skip
         row, columns = token.to(tl.int64) * requests.heads + head, tl.arange(0, VALUE_COLUMNS)
         result, row_lse = finish_rows(

@@ -1,7 +1,7 @@
-"""Finding, ahead of attention, which keys a mask may show to some queries, and which it shows to all.
+"""Finding, ahead of attention, the keys that a mask may show, and those that it shows to every row.
 
-The result is `Requests.spans`. `MODS.bounds` says of a range of keys whether the mask is true for all of
-it, and whether it may be for any.
+The result is `Requests.spans`. `MODS.bounds` says of a range of keys whether the mask is true for
+all of it, and whether it may be for any.
 """
 
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def _bound(requests, queries, first, last, MODS: tl.constexpr):
 def _longest_run(
     requests, queries, edge, most, MODS: tl.constexpr, SHOWN: tl.constexpr, RISING: tl.constexpr
 ):
-    """How many keys, from `edge` up or below it, are known to be all `SHOWN`, or else all hidden."""
+    """How many keys, from `edge` up or below it, are known to be all `SHOWN`, or all hidden."""
     length, choices = most * 0, most + 1
     while choices > 1:
         step = ceil_div(choices, PROBES)
