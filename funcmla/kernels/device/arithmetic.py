@@ -28,23 +28,19 @@ def offset(tensor, AXIS: tl.constexpr, index, MAY_BE_NEGATIVE: tl.constexpr):
 
 
 @triton.jit
-def _read_bits(pointer, PTX: tl.constexpr, OPERANDS: tl.constexpr, INTEGER: tl.constexpr):
-    return tl.inline_asm_elementwise(PTX, OPERANDS, [pointer.to(tl.int64)], INTEGER, True, 1)
-
-
-@triton.jit
 def read(pointer):
     """NVIDIA only. Triton would stage a `tl.load` in shared memory, of which tiles leave none."""
     kind: tl.constexpr = pointer.dtype.element_ty
-    if kind.primitive_bitwidth == 64:
-        bits = _read_bits(pointer, "ld.global.nc.b64 $0, [$1];", "=l,l", tl.int64)
-    elif kind.primitive_bitwidth == 32:
-        bits = _read_bits(pointer, "ld.global.nc.b32 $0, [$1];", "=r,l", tl.int32)
-    elif kind.primitive_bitwidth == 16:
-        bits = _read_bits(pointer, "ld.global.nc.b16 $0, [$1];", "=h,l", tl.int16)
+    BITS: tl.constexpr = max(kind.primitive_bitwidth, 8)
+    PTX: tl.constexpr = f"ld.global.nc.u{BITS} $0, [$1];"
+    at = pointer.to(tl.int64)
+    if BITS == 64:
+        bits = tl.inline_asm_elementwise(PTX, "=l,l", [at], tl.int64, True, 1)
+    elif BITS == 16:
+        bits = tl.inline_asm_elementwise(PTX, "=h,l", [at], tl.int16, True, 1)
     else:
-        bits = _read_bits(pointer, "ld.global.nc.u8 $0, [$1];", "=r,l", tl.int32)
-    return bits.to(kind, bitcast=kind.primitive_bitwidth > 8)
+        bits = tl.inline_asm_elementwise(PTX, "=r,l", [at], tl.int32, True, 1)
+    return bits.to(kind, bitcast=BITS > 8)
 
 
 @triton.jit
