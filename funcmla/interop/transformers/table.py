@@ -99,8 +99,8 @@ class PageTable:
         return self._local_lens(self.shard.world - 1, lengths) // self.page_size
 
     def _local_lens(self, rank: int, lengths: Integers) -> Integers:
-        shard = replace(self.shard, rank=rank)
-        return np.array([shard.local_len(n) for n in lengths.tolist()], np.int64)
+        shard = self.shard if rank == self.shard.rank else replace(self.shard, rank=rank)
+        return shard.local_len(lengths)
 
     def _free_pages(self, count: int) -> tuple[Integers, int]:
         """Pages that no request uses, and the size of a pool that has them."""
