@@ -1,6 +1,7 @@
 """What the benchmarks make of their measurements, which needs no GPU."""
 
 import importlib
+import json
 import math
 import random
 
@@ -55,10 +56,49 @@ def test_the_sweep_repeats_and_spans_its_ranges(seed):
     assert {drawn["new"] for drawn in first} == {1, 2, 3, 4}
 
 
-@pytest.mark.parametrize("name", ["__main__", "sweep", "route", "host", "scaling"])
+@pytest.mark.parametrize("name", ["__main__", "sweep", "route", "host", "scaling", "model"])
 def test_each_command_says_that_it_needs_a_gpu(monkeypatch, name):
+    if name == "model":
+        pytest.importorskip("transformers")
     main = importlib.import_module(f"benchmarks.{name}").main
     monkeypatch.setattr("sys.argv", [name])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit, match="needs a GPU"):
         main()
+
+
+@pytest.fixture
+def model_benchmark(monkeypatch, tmp_path, device):
+    pytest.importorskip("transformers")
+    sizes = "--layers 2 --batch 2 --cached 64 --mlp 16 --vocabulary 64 --steps 2"
+    options = [*sizes.split(), "--device", device, "--json", str(tmp_path / "report.json")]
+    monkeypatch.setattr("sys.argv", ["model", *options])
+    module = importlib.import_module("benchmarks.model")
+    # bfloat16 products are slow on most CPUs.
+    fewer_heads = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
+    monkeypatch.setattr(module, "ATTENTION", module.ATTENTION | fewer_heads)
+    return module
+
+
+def test_the_model_benchmark_reports_both_models(model_benchmark, tmp_path, device, capsys):
+    model_benchmark.main()
+    report = json.loads((tmp_path / "report.json").read_text())
+    stock, patched = report["stock"], report["patched"]
+    ratio = stock["milliseconds"] / patched["milliseconds"]
+    assert f"Stock ÷ patched: {ratio:.2f}." in capsys.readouterr().out
+    # Exactly 0 would mean that one attention had run twice.
+    assert report["error"] > 0
+    assert (patched["peak_bytes"] is not None) == (device == "cuda")
+
+
+def test_the_model_benchmark_notices_wrong_attention(model_benchmark, monkeypatch):
+    patch = model_benchmark.patch
+
+    def with_a_wrong_scale(model):
+        for layer in model.model.layers:
+            layer.self_attn.scaling *= 2
+        return patch(model)
+
+    monkeypatch.setattr(model_benchmark, "patch", with_a_wrong_scale)
+    with pytest.raises(SystemExit, match="wrong on the patched model's logits"):
+        model_benchmark.main()
