@@ -42,7 +42,7 @@ EXPRESSIONS = [
 @triton.jit
 def _evaluate(out, scores, tensors, MOD: tl.constexpr, SIDE: tl.constexpr):
     q, k, zero = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :], tl.program_id(0)
-    result = MOD(tensors, tl.load(scores + q * SIDE + k), zero + 3, zero + 5, q, k)
+    result = MOD(tensors, tl.load(scores + q * SIDE + k), 1.0, zero + 3, zero + 5, q, k)
     tl.store(out + q * SIDE + k, result)
 
 

@@ -100,7 +100,8 @@ def test_a_sliding_window_with_alibi(case, backend, device, causal):
 
 
 @pytest.mark.parametrize("heads", [3, 72] if ON_GPU else [3])
-def test_mods_over_a_float8_cache(kernels, device, heads):
+@pytest.mark.parametrize("capped", [False, True])
+def test_mods_over_a_float8_cache(kernels, device, heads, capped):
     case, slopes = replace(DECODE, heads=heads), torch.linspace(0, 0.1, heads, device=device)
     values = case.values(DTYPE, device)
     stored = [(rows * 2).to(torch.float8_e4m3fn).to(DTYPE) for rows in values.sequences]
@@ -110,6 +111,7 @@ def test_mods_over_a_float8_cache(kernels, device, heads):
         "mask_mod": lambda r, h, q, k: (q - k < 400) & ((k > 500) | ((k + h + r) % 5 > 0)),
         "score_mod": lambda s, r, h, q, k: torch.where(k % 7 > 0, s - slopes[h] * (q - k), -1e30),
     }
+    mods |= {"score_mod": fm.soft_cap(1.5)} if capped else {}
     exact = case.expected(values._replace(sequences=[rows / 2 for rows in stored]), **mods)
     assert_equal_states(fm.mla(case.scale, backend=kernels, **mods)(q, cache, batch), exact)
 
@@ -314,3 +316,9 @@ def test_a_mods_infinite_slope_at_a_hidden_key_spoils_no_gradient():
     q, *rest = Case((5,), (9,), 2, Widths(8, 8, 8, 8)).inputs()
     attend = fm.attention(1.0, score_mod=lambda s, r, h, q, k: s / (1 + q - k))
     assert torch.func.grad(lambda q: attend(q, *rest).out.sum())(q).isfinite().all()
+
+
+@pytest.mark.kernels
+def test_soft_caps_that_differ_in_the_last_factor_alone(device):
+    for cap in (1.0, 2.0):
+        assert_right(DECODE, "triton", device, score_mod=lambda s, *_, cap=cap: s.tanh() * cap)

@@ -7,6 +7,7 @@ function's name ends in a hash of all that it does.
 import hashlib
 import inspect
 import linecache
+import struct
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -28,9 +29,11 @@ def device_function(source: str) -> Any:
 
 
 @lru_cache(1024)
-def calling(function: Any, parameters: str) -> Any:
-    """A device function that drops its first argument, the captured tensors, and calls a user's."""
-    source = f"def mod(tensors, {parameters}):\n    return theirs({parameters})\n"
+def calling(function: Any, scores: bool) -> Any:
+    """A device function that takes a traced mod's arguments, and calls a user's."""
+    given, passed = ("product, scale, ", "product * scale, ") if scores else ("", "")
+    indices = "request, head, q_pos, k_pos"
+    source = f"def mod(tensors, {given}{indices}):\n    return theirs({passed}{indices})\n"
     if isinstance(function, triton.JITFunction):
         closure = inspect.getclosurevars(function.fn).nonlocals
         identity = f"{function.cache_key}{closure}{function.fn.__defaults__}"
@@ -58,11 +61,11 @@ class ModFunctions:
     mask: Any
     score: Any
     bounds: Any  # of the mask over ranges, for `survey`
+    cap: float  # if not 0, `score` lies between -1 and 1, and is still to be multiplied by this
 
     def __repr__(self) -> str:
-        return "_".join(
-            ["mods", *(f.fn.__name__ if f is not None else "none" for f in self._all())]
-        )
+        names = ["none" if f is None else f.fn.__name__ for f in self._all()]
+        return "_".join([*names, struct.pack("d", self.cap).hex()])
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not all(f is None or hasattr(f.fn, "source") for f in self._all()):
@@ -70,15 +73,15 @@ class ModFunctions:
                 "a @triton.jit mod that was defined under TRITON_INTERPRET=1 cannot be compiled; "
                 "unset that variable"
             )
-        return _from_sources, tuple(None if f is None else f.fn.source for f in self._all())
+        return _from_sources, (self.cap, *(None if f is None else f.fn.source for f in self._all()))
 
     def _all(self) -> tuple[Any, ...]:
         return self.mask, self.score, self.bounds
 
 
 mod_functions = cache(ModFunctions)
-PLAIN_ATTENTION = mod_functions(None, None, None)
+PLAIN_ATTENTION = mod_functions(None, None, None, 0.0)
 
 
-def _from_sources(*sources: str | None) -> ModFunctions:
-    return mod_functions(*(source and device_function(source) for source in sources))
+def _from_sources(cap: float, *sources: str | None) -> ModFunctions:
+    return mod_functions(*(source and device_function(source) for source in sources), cap)

@@ -24,6 +24,7 @@ class _Bound(NamedTuple):
     function: Any = None
     tensors: tuple[Tensor, ...] = ()
     graph: Node | None = None  # None for a user's own device function
+    cap: float = 0.0
 
 
 class Mods(NamedTuple):
@@ -74,7 +75,7 @@ def bind(scoring: Scoring, call: Call, target: Target) -> Mods:
     score = _bind("score_mod", scoring.score_mod, call, target)
     source = mask.graph and bounds.source(mask.graph, reads_tensors=True)
     bounding = generated.device_function(source) if source else None
-    functions = generated.mod_functions(mask.function, score.function, bounding)
+    functions = generated.mod_functions(mask.function, score.function, bounding, score.cap)
     return Mods(functions, mask.tensors, score.tensors, mask.graph)
 
 
@@ -85,10 +86,10 @@ def _bind(role: str, mod: Callable[..., Any] | None, call: Call, target: Target)
     if is_device_function(mod):
         parameters = "s, " * scores + "request, head, q_pos, k_pos"
         try:
-            inspect.signature(mod.fn).bind(*parameters.split())  # type: ignore[attr-defined]
+            inspect.signature(mod.fn).bind(*parameters.split(", "))  # type: ignore[attr-defined]
         except TypeError:
             raise TypeError(f"{role} {name_of(mod)} must take ({parameters})") from None
-        return _Bound(generated.calling(mod, parameters))
+        return _Bound(generated.calling(mod, scores))
     try:
         graph, tensors = trace(mod, scores, call.device)
     except Unsupported as what:
@@ -96,10 +97,11 @@ def _bind(role: str, mod: Callable[..., Any] | None, call: Call, target: Target)
             f"{role} {name_of(mod)} uses {what}, which does not compile into a kernel; "
             'use backend="torch", or write the mod as a @triton.jit function'
         ) from what
+    graph, cap = values.split_cap(graph)
     # The tanh instruction errs less than 16-bit keys do, and is several times cheaper.
     source = values.source(graph, scores, target.capability > 0, call.dtype.itemsize == 2)
     function = generated.device_function(source)
-    return _Bound(function, tuple(_placed(role, tensor, call) for tensor in tensors), graph)
+    return _Bound(function, tuple(_placed(role, tensor, call) for tensor in tensors), graph, cap)
 
 
 def _placed(role: str, tensor: Tensor, call: Call) -> Tensor:

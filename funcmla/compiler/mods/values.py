@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from funcmla.compiler.mods.extents import Extent, fits, of_dtype, unwrapped
-from funcmla.compiler.mods.graph import INTEGERS, Node, in_order
+from funcmla.compiler.mods.graph import INTEGERS, SCORE, Node, in_order
 
 _OPERATORS = {
     "add": "+",
@@ -61,7 +61,7 @@ class Writer:
         return self._values[root]
 
     def _write(self, node: Node, args: list[Value]) -> Value:
-        rough, dtype = node.value == "s" or any(arg.rough for arg in args), _spelled(node.dtype)
+        rough, dtype = node is SCORE or any(arg.rough for arg in args), _spelled(node.dtype)
         if node.dtype.is_floating_point:
             type = "float64" if node.dtype == torch.float64 else "float32"
             text = self._compute(node, args, type, rough)
@@ -83,11 +83,15 @@ class Writer:
     def _compute(self, node: Node, args: list[Value], type: str, rough: bool) -> str:
         """The node's expression, with its operands as `type`."""
         op, names = node.op, [arg.as_type(type) for arg in args]
+        if (factor := _factor(node, rough)) is not None:
+            if node.args[0] is SCORE:
+                return f"product * (scale * {_literal(factor)})"
+            return f"{names[0]} * {_literal(factor)}"
         if op in _OPERATORS:
             return f" {_OPERATORS[op]} ".join(names)
         match op:
             case "input":
-                return str(node.value)
+                return "product * scale" if node is SCORE else str(node.value)
             case "constant" if node.dtype == torch.bool:
                 return "zero == 0" if node.value else "zero != 0"
             case "constant":
@@ -106,8 +110,6 @@ class Writer:
                 return f"tl.{op}({', '.join(names)})"
             case "tanh" if rough and self.quick_tanh and type == "float32":
                 return f"quick_tanh({names[0]})"
-            case "div" if (factor := _reciprocal(node.args[1], rough)) is not None:
-                return f"{names[0]} * {_literal(factor)}"
             case "div" if rough:
                 return " / ".join(names)
             case "floor_divide" | "remainder" if all(_is_natural(arg) for arg in args):
@@ -135,11 +137,15 @@ def _literal(number: float) -> str:
     return repr(number) if math.isfinite(number) else f'float("{number}")'
 
 
-def _reciprocal(divisor: Node, rough: bool) -> float | None:
-    """What to multiply by instead, if that gives the same bits or they do not matter."""
-    if divisor.op != "constant" or not 2**-100 < abs(divisor.value) < 2**100:
+def _factor(node: Node, rough: bool) -> float | None:
+    """The number by which a node multiplies its first operand, if that is all it needs to do."""
+    if node.op not in ("mul", "div") or node.dtype != torch.float32:
         return None
-    return 1 / divisor.value if rough or abs(math.frexp(divisor.value)[0]) == 0.5 else None
+    if node.args[1].op != "constant" or not 2**-60 < abs(number := node.args[1].value) < 2**60:
+        return None
+    if node.op == "mul":
+        return float(number)
+    return 1 / number if rough or abs(math.frexp(number)[0]) == 0.5 else None
 
 
 def _load(function: str, node: Node, indices: list[Value], type: str) -> str:
@@ -154,9 +160,22 @@ def _load(function: str, node: Node, indices: list[Value], type: str) -> str:
     return loaded if node.dtype in INTEGERS else f"{loaded}.to(tl.{type})"
 
 
+def split_cap(score: Node) -> tuple[Node, float]:
+    """`cap * tanh(x)` as those two factors, or else the score and 0. Softmax applies a cap free."""
+    if score.op == "mul":
+        for bounded, cap in (score.args, score.args[::-1]):
+            if bounded.op == "tanh" and cap.op == "constant" and 2**-20 < cap.value < 2**12:
+                return bounded, cap.value
+    return score, 0.0
+
+
 @lru_cache(1024)
 def source(root: Node, scores: bool, nvidia: bool, quick_tanh: bool) -> str:
-    """A function of the captured `tensors` and then the mod's own arguments, as int32."""
+    """A function of the captured `tensors` and then the mod's own arguments, as int32.
+
+    A score comes as `product` and `scale`, so that a constant can join the scale.
+    """
     writer = Writer(nvidia, quick_tanh)
     result = writer.value(root).name
-    return writer.function(f"tensors, {'s, ' * scores}request, head, q_pos, k_pos", result)
+    score = "product, scale, " * scores
+    return writer.function(f"tensors, {score}request, head, q_pos, k_pos", result)

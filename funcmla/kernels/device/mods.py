@@ -37,14 +37,15 @@ def _indices(requests, rows, key):
 
 @triton.jit
 def rescored(requests, scores, scale, rows, key, MODS: tl.constexpr):
-    """With a score mod, its results as exponents of two. Otherwise the scores as they are."""
+    """A score mod's results: over `MODS.cap` if it has one, or else as exponents of two."""
     if MODS.score is not None:
         request, head, q_pos, k_pos = _indices(requests, rows, key)
-        changed = MODS.score(requests.mods.score, scores * scale, request, head, q_pos, k_pos)
-        changed, _ = tl.broadcast(tl.cast(changed, tl.float32) * LOG2_E, scores)
-        # This keeps the product from being fused into the subtraction of its own rounded maximum,
-        # which for a score such as -1e30 would leave a difference large enough to overflow.
-        scores = tl.minimum(changed, 3e38, tl.PropagateNan.ALL)
+        changed = MODS.score(requests.mods.score, scores, scale, request, head, q_pos, k_pos)
+        scores, _ = tl.broadcast(tl.cast(changed, tl.float32), scores)
+        if MODS.cap == 0:
+            # The minimum keeps the product from being fused into the subtraction of its own rounded
+            # maximum, which for a score such as -1e30 leaves a difference large enough to overflow.
+            scores = tl.minimum(scores * LOG2_E, 3e38, tl.PropagateNan.ALL)
     return scores
 
 
@@ -61,7 +62,7 @@ def masked(requests, scores, rows, key, MODS: tl.constexpr):
 def weigh(scores, scale, top, total, MODS: tl.constexpr):
     """`softmax_step`, of what `rescored` returned."""
     if MODS.score is not None:
-        return base_two_step(scores, 1.0, top, total)
+        return base_two_step(scores, MODS.cap * LOG2_E if MODS.cap != 0 else 1.0, top, total)
     else:
         return softmax_step(scores, scale, top, total)
 

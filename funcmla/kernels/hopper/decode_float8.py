@@ -229,6 +229,8 @@ def _attend(
         scores *= shared.factors.load(by_row)[None, :]
         queries, key = _queries_and_keys(scores, requests, piece, at)
         scores = rescored(requests, scores, LN_2, queries, key, MODS)
+        if MODS.cap != 0:
+            scores *= MODS.cap * LOG2_E
         if (at + KEYS > clear_to) | (at < clear_from):
             scores = _hide(scores, shared, requests, piece, at, MODS)
         exponents = scores - shared.tops.load(by_row)[None, :]

@@ -51,7 +51,7 @@ MOST_HELD = gl.constexpr(3 if triton.__version__.startswith("3.6.") else 2)
 @gluon.constexpr_function
 def _held(blocks, columns, mods):
     """Blocks of queries that go to registers, if the sums leave room. That spares shared memory."""
-    most = MOST_HELD.value - (0 if mods.mask is None and mods.score is None else 1)
+    most = MOST_HELD.value - (0 if mods.mask is None and (mods.score is None or mods.cap) else 1)
     return 0 if columns > 128 else blocks if blocks <= most else min(most, 2)
 
 
