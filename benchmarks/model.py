@@ -4,6 +4,7 @@ import argparse
 import inspect
 import sys
 import time
+from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -34,6 +35,11 @@ ATTENTION = {
 WARM_UP = 3
 # Rows of unit size would be attended almost evenly, and their mean is too small to move the logits.
 ROW_SIZE = 4.0
+WAYS = {
+    "stock": lambda model: model,
+    "patched": patch,
+    "patched, cuda_graphs=False": partial(patch, cuda_graphs=False),
+}
 
 
 class Decoded(NamedTuple):
@@ -132,13 +138,13 @@ def main() -> None:
     )
     command.print_header("Model", "ms a step", "Of which the host's", "Peak GiB")
     results = {}
-    for name, prepare in (("stock", lambda model: model), ("patched", patch)):
+    for name, prepare in WAYS.items():
         results[name] = whole, host, peak, _ = decode(
             prepare(model), ids, options.cached, options.steps
         )
         memory = "" if peak is None else f"{peak / 2**30:.2f}"
         command.print_row(name, f"{whole:.2f}", f"{host:.2f}", memory)
-    stock, patched = results.values()
+    stock, patched, _ = results.values()
     ratio = stock.milliseconds / patched.milliseconds
     error = relative_error(patched.logits, stock.logits.double())
     print(f"\nStock ÷ patched: {ratio:.2f}. Relative error of the logits: {error:.1e}")

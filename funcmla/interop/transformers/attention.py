@@ -25,6 +25,7 @@ class Forward:
     options: Options
     step: Step
     history: History | None
+    graphs: Any = None  # a `graphs.Graphs`, if this step can be replayed
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

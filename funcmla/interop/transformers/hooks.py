@@ -11,6 +11,7 @@ from transformers.cache_utils import DynamicCache
 from funcmla.core.shard import Shard
 from funcmla.interop.transformers.attention import Forward
 from funcmla.interop.transformers.cache import PagedCache, check_cache, make_paged
+from funcmla.interop.transformers.graphs import graphs_for
 from funcmla.interop.transformers.history import History
 from funcmla.interop.transformers.models import attention_modules
 from funcmla.interop.transformers.options import IMPLEMENTATION, Options
@@ -53,7 +54,8 @@ def begin_forward(
         else:
             history.restart(past)
         past = history.table
-    forward = Forward(options, Step.after(past, real), history)
+    step = Step.after(past, real)
+    forward = Forward(options, step, history, graphs_for(options, step, history, inputs[0]))
     if history is not None:
         history.in_forward = True
     return (), {**kwargs, "funcmla_forward": forward}

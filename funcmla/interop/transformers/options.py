@@ -21,6 +21,7 @@ class Options:
     backend: str
     group: Group | None = None
     interleave: int = 1
+    cuda_graphs: bool = True
     # Kept here, not in a global cache, so that the group is released with the model.
     _functions: dict[tuple[float, bool], Jit] = field(
         default_factory=dict, init=False, repr=False, compare=False
@@ -30,6 +31,7 @@ class Options:
         for name in ("page_size", "max_keys", "interleave"):
             object.__setattr__(self, name, checks.integer(name, getattr(self, name), 1))
         check_backend(self.backend)
+        checks.instance("cuda_graphs", self.cuda_graphs, bool)
         alignment(self.max_keys, self.page_size, self.shard.world, self.shard.interleave)
 
     @property
@@ -53,4 +55,4 @@ class Options:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A group means nothing in another process, so an unpickled model runs on one rank."""
-        return Options, (self.page_size, self.max_keys, self.backend)
+        return Options, (self.page_size, self.max_keys, self.backend, None, 1, self.cuda_graphs)

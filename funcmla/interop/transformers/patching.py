@@ -9,6 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from funcmla.core.groups import as_group
 from funcmla.interop.transformers.attention import attend, require_causal
+from funcmla.interop.transformers.graphs import forward_or_replay
 from funcmla.interop.transformers.hooks import begin_forward, end_forward
 from funcmla.interop.transformers.models import attention_modules, dense_decoder
 from funcmla.interop.transformers.options import IMPLEMENTATION, Options
@@ -28,6 +29,7 @@ def patch(
     backend: str = "auto",
     group: object = None,
     interleave: int = 1,
+    cuda_graphs: bool = True,
 ) -> Model:
     """Gives a dense MLA model funcmla's attention and a paged latent cache, and returns it.
 
@@ -37,17 +39,21 @@ def patch(
     With a `group`, as in `funcmla.dcp`, every rank runs the same model on the same inputs and
     stores only its shard of the cache. Positions are dealt to the ranks in runs of `interleave`.
 
+    With `cuda_graphs`, each attention module's decode step is captured once and then replayed.
+
     Any other model, or a bad option, raises and leaves the model unchanged. Patching again
     replaces the options; `model.set_attn_implementation("sdpa")` goes back to stock attention.
     """
     ranks = None if group is None else as_group(group)
-    options = Options(page_size, max_keys, backend, ranks, interleave)
+    options = Options(page_size, max_keys, backend, ranks, interleave, cuda_graphs)
     decoder = dense_decoder(model)
     if not hasattr(decoder, "funcmla_options"):
         decoder.register_forward_pre_hook(begin_forward, with_kwargs=True)
         decoder.register_forward_hook(end_forward, with_kwargs=True, always_call=True)
         for module in attention_modules(decoder):
             module.expand_kv = partial(_keep_latent, module)
+            # One that is already replaced, as accelerate does to move tensors, stays as it is.
+            vars(module).setdefault("forward", partial(forward_or_replay, module))
     _copy_configs(model)
     decoder.funcmla_options = options
     decoder.config._attn_implementation = IMPLEMENTATION
