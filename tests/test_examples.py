@@ -83,3 +83,11 @@ def test_misaligned_chunks_are_drawn_and_refused():
     assert printed.count("refused: Span(request=0, start=10, stop=20) is misaligned") == 2
     for world in (4, 1):
         assert numbers(f"world {world}: error against unchunked attention #", printed)[0] < 1e-12
+
+
+@pytest.mark.kernels
+def test_mods_run_in_kernels_and_change_the_answer():
+    printed = run("mods")
+    changes = re.findall(r"paged_decode.*\n  differs from plain attention by ([\d.e+-]+),", printed)
+    assert len(changes) == 3 and min(map(float, changes)) > 0.1
+    assert "uses erf" in printed

@@ -322,3 +322,23 @@ def test_a_mods_infinite_slope_at_a_hidden_key_spoils_no_gradient():
 def test_soft_caps_that_differ_in_the_last_factor_alone(device):
     for cap in (1.0, 2.0):
         assert_right(DECODE, "triton", device, score_mod=lambda s, *_, cap=cap: s.tanh() * cap)
+
+
+@both_forms
+@pytest.mark.parametrize(
+    ("index", "reached"),
+    [(0, "request reaches 2"), (1, "head reaches"), (3, "k_pos reaches"), (4, "index reaches -2")],
+)
+def test_a_captured_tensor_that_is_plainly_too_short(case, kernels, device, index, reached):
+    short, inputs = torch.zeros(1, 1, device=device), case.inputs(DTYPE, device)
+    attend = fm.mla(1.0, score_mod=lambda s, *x: short[(*x, -2)[index], x[0] * 0], backend=kernels)
+    with pytest.raises(ValueError, match=rf"score_mod indexes axis 0 .*\[1, 1\].*{reached}"):
+        attend(*inputs)
+
+
+@pytest.mark.kernels
+def test_flex_attentions_combinators_compile(device):
+    from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
+
+    sinks = or_masks(fm.sliding_window(70), lambda request, head, q_pos, k_pos: k_pos < 4)
+    assert_right(DECODE, "triton", device, mask_mod=and_masks(noop_mask, sinks))

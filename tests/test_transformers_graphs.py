@@ -62,6 +62,27 @@ def test_every_kind_replays_while_its_pages_grow(kind, device, replays):
     assert len(replays) > 2 * 2 * 15
 
 
+def test_a_dense_layer_is_one_graph_and_experts_stay_eager(models, device, replays, monkeypatch):
+    step, called = in_step(models, device)[0], []
+    step(13, 14)
+    for kind in {type(layer.mlp) for layer in models[1].model.layers}:
+
+        def forward(mlp, *args, stock=kind.forward):
+            called.append(mlp)
+            return stock(mlp, *args)
+
+        monkeypatch.setattr(kind, "forward", forward)
+    step(15)
+    assert [layer.mlp in called for layer in models[1].model.layers] == [False, True]
+    assert len(replays) == 2
+
+
+def test_hidden_states_are_still_reported(models, device):
+    options = {"output_hidden_states": True, "max_new_tokens": 5, "return_dict_in_generate": True}
+    expected, found = (model.generate(inputs("none", device)[0], **options) for model in models)
+    assert_close(found.hidden_states, expected.hidden_states)
+
+
 def test_graphs_can_be_turned_off(device, replays):
     stock = build(device=device)
     in_step((stock, patched(stock, cuda_graphs=False)), device)[0](10, 11, 12, 13)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from funcmla.compiler.mods import bounds, values
 from funcmla.compiler.mods.graph import Node, Unsupported
+from funcmla.compiler.mods.reach import check_reach
 from funcmla.compiler.mods.tracing import trace
 from funcmla.core.batch import Batch
 from funcmla.core.call import Call
@@ -98,16 +99,16 @@ def _bind(role: str, mod: Callable[..., Any] | None, call: Call, target: Target)
             'use backend="torch", or write the mod as a @triton.jit function'
         ) from what
     graph, cap = values.split_cap(graph)
+    check_reach(role, graph, tensors, call)
     # The tanh instruction errs less than 16-bit keys do, and is several times cheaper.
     source = values.source(graph, scores, target.capability > 0, call.dtype.itemsize == 2)
     function = generated.device_function(source)
-    return _Bound(function, tuple(_placed(role, tensor, call) for tensor in tensors), graph, cap)
+    return _Bound(
+        function, tuple(_placed(role, tensor, call.device) for tensor in tensors), graph, cap
+    )
 
 
-def _placed(role: str, tensor: Tensor, call: Call) -> Tensor:
-    device = call.device
-    if call.batch._lengths.tokens and not tensor.numel():
-        raise ValueError(f"{role} indexes a tensor of shape {list(tensor.shape)}, which is empty")
+def _placed(role: str, tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.device == device or device.type == "meta":
         return tensor
     if tensor.is_cpu and not tensor.ndim:  # PyTorch takes it as a number

@@ -136,8 +136,8 @@ _BUILDERS: dict[str, Builder] = {
         lambda dtype, input, *_: cast(input, dtype),
         "to bool byte char short int long half bfloat16 float double pos positive clone detach",
     ),
-    **_named(lambda result, input, *_, dtype=None: cast(0, result), "zeros_like new_zeros"),
-    **_named(lambda result, input, *_, dtype=None: cast(1, result), "ones_like new_ones"),
+    **_named(lambda result, input, *_, **__: cast(0, result), "zeros_like new_zeros"),
+    **_named(lambda result, input, *_, **__: cast(1, result), "ones_like new_ones"),
     "full_like": lambda result, input, fill_value, dtype=None: cast(fill_value, result),
     "new_full": lambda result, input, size, fill_value, dtype=None: cast(fill_value, result),
 }

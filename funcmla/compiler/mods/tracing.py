@@ -60,6 +60,8 @@ class _Trace:
         return Symbol(self, self.load(tensor, tuple(map(self.operand, indices))))
 
     def load(self, tensor: Tensor, indices: tuple[Node | int, ...]) -> Node:
+        if tensor.layout != torch.strided or type(tensor) not in (Tensor, torch.nn.Parameter):
+            raise Unsupported(f"a captured {type(tensor).__name__} of layout {tensor.layout}")
         for slot, known in enumerate(self.tensors):
             if known is tensor:
                 return _load(slot, tensor.dtype, *indices)
@@ -181,7 +183,13 @@ def trace(mod: Callable[..., Any], scores: bool, device: torch.device) -> Traced
     """The graph of a `score_mod` if `scores`, else of a `mask_mod`. May raise `Unsupported`."""
     state = _Trace(device)
     inputs = (SCORE, *INDICES) if scores else INDICES
-    result = state.operand(mod(*[Symbol(state, node) for node in inputs]))
+    try:
+        result = state.operand(mod(*[Symbol(state, node) for node in inputs]))
+    except (TypeError, RuntimeError) as error:
+        # NumPy, and PyTorch's constructors, do not ask the symbol what to do.
+        if Symbol.__name__ not in str(error):
+            raise
+        raise Unsupported(f"a function that needs a real tensor ({error})") from error
     if not isinstance(result, Node | int | float):
         name = "score_mod" if scores else "mask_mod"
         raise TypeError(f"{name} must return a tensor, got {type(result).__name__}")

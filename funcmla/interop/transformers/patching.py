@@ -13,6 +13,7 @@ from funcmla.interop.transformers.graphs import forward_or_replay
 from funcmla.interop.transformers.hooks import begin_forward, end_forward
 from funcmla.interop.transformers.models import attention_modules, dense_decoder
 from funcmla.interop.transformers.options import IMPLEMENTATION, Options
+from funcmla.interop.transformers.replayable import OwnForward
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,7 +40,7 @@ def patch(
     With a `group`, as in `funcmla.dcp`, every rank runs the same model on the same inputs and
     stores only its shard of the cache. Positions are dealt to the ranks in runs of `interleave`.
 
-    With `cuda_graphs`, each attention module's decode step is captured once and then replayed.
+    With `cuda_graphs`, each layer's decode step is captured once and then replayed.
 
     Any other model, or a bad option, raises and leaves the model unchanged. Patching again
     replaces the options; `model.set_attn_implementation("sdpa")` goes back to stock attention.
@@ -52,8 +53,9 @@ def patch(
         decoder.register_forward_hook(end_forward, with_kwargs=True, always_call=True)
         for module in attention_modules(decoder):
             module.expand_kv = partial(_keep_latent, module)
+        for module in (*decoder.layers, *attention_modules(decoder)):
             # One that is already replaced, as accelerate does to move tensors, stays as it is.
-            vars(module).setdefault("forward", partial(forward_or_replay, module))
+            vars(module).setdefault("forward", OwnForward(forward_or_replay, module))
     _copy_configs(model)
     decoder.funcmla_options = options
     decoder.config._attn_implementation = IMPLEMENTATION

@@ -1,0 +1,68 @@
+"""When a CUDA graph may stand for running a module."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from funcmla.core.modes import is_autocasting
+
+# Of a model's own classes, these only launch kernels. Experts may wait for the GPU.
+_PLAIN_ENDINGS = ("DecoderLayer", "Attention", "MLA", "MLP", "RMSNorm")
+
+
+class OwnForward(partial[Any]):
+    """A module's `forward` as `patch` replaces it, which inside a graph is the stock one."""
+
+
+class Contents(NamedTuple):
+    facts: list[Any]  # what a graph has built in: classes, numbers and the weights' addresses
+    layers: list[int]  # of the cache, which it writes
+
+
+def _only_launches_kernels(kind: type) -> bool:
+    if kind.__module__.startswith("transformers.models."):
+        return kind.__name__.endswith(_PLAIN_ENDINGS)
+    return (
+        kind in (nn.Linear, nn.Identity, nn.SiLU) or kind.__module__ == "transformers.activations"
+    )
+
+
+def contents(module: nn.Module) -> Contents | None:
+    """None if some part of the module is hooked, replaced or unknown."""
+    found, parts = Contents([], []), [module]
+    for part in parts:
+        kind, fields = type(part), vars(part)
+        if not _only_launches_kernels(kind):
+            return None
+        # The module's own hooks still run, around the replay.
+        if part is not module:
+            replaced = "forward" in fields and type(fields["forward"]) is not OwnForward
+            if replaced or fields["_forward_hooks"] or fields["_forward_pre_hooks"]:
+                return None
+        if "kv_b_proj" in fields["_modules"]:
+            found.layers.append(fields["layer_idx"])
+        found.facts.append((kind, part.training, [x for x in fields.values() if type(x) is float]))
+        for weight in fields["_parameters"].values():
+            if type(weight) is nn.Parameter:
+                found.facts.append((weight.data_ptr(), weight.stride()))
+            elif weight is not None:
+                return None
+        parts += [child for child in fields["_modules"].values() if child is not None]
+    return found
+
+
+def is_watched() -> bool:
+    """Whether something wants to see, or to change, each operation."""
+    return bool(
+        torch.is_grad_enabled()
+        or is_autocasting()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch.cuda.is_current_stream_capturing()
+    )
