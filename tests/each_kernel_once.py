@@ -35,4 +35,16 @@ if __name__ == "__main__":
             cache = replace(cache, pages=cache.pages.to(stored).cuda())
             state = fm.mla(case.scale, backend=backend)(q.cuda(), cache, batch)
             assert_equal_states([x.cpu() for x in state], case.expected(values))
+        # The tables end where the sequences do, so a tile's spare lanes would read past them.
+        case = Case((3, 200), (701, 330), heads=5, page_size=64)
+        values = case.values(torch.bfloat16, "cuda")
+        bias, sizes = torch.randn(5, 701, device="cuda"), torch.tensor([300, 50], device="cuda")
+        mods = {
+            "mask_mod": lambda r, h, q, k, sizes=sizes: q - k < sizes[r],
+            "score_mod": lambda s, r, h, q, k, bias=bias: s + bias[h, k] - bias[h, q],
+        }
+        attend = fm.attention(case.scale, **mods)
+        routed = fm.route(fm.absorb(attend), attend, rule=lambda n, _: n < 9)
+        state = fm.jit(routed, backend=backend)(*case.inputs(values=values))
+        assert_equal_states(state, case.expected(values, **mods))
         print(f"{backend}: right")
