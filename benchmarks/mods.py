@@ -76,7 +76,7 @@ def main() -> None:
     step, document = new_step(16, [8192], [8192], whole=True), ints(range(8192)) // 1000
     documents = {"mask_mod": lambda request, head, q_pos, k_pos: document[q_pos] == document[k_pos]}
     kinds = {"plain": {}, "documents": documents, "tree": binary_tree(1, 8192, 8192)}
-    show("P2, no tile clear", {kind: (step, mods) for kind, mods in kinds.items()})
+    show("P2, from tables", {kind: (step, mods) for kind, mods in kinds.items()})
 
     command.print_header("µs", f"Plain, {WINDOW:,} keys", f"Window of {WINDOW:,} in {CONTEXT:,}")
     for heads, requests, new in WINDOWED:

@@ -342,3 +342,24 @@ def test_flex_attentions_combinators_compile(device):
 
     sinks = or_masks(fm.sliding_window(70), lambda request, head, q_pos, k_pos: k_pos < 4)
     assert_right(DECODE, "triton", device, mask_mod=and_masks(noop_mask, sinks))
+
+
+@pytest.mark.parametrize("how", ["stencil", "too large", "device_batch", "clear run"])
+def test_a_mask_that_is_a_table_of_every_query_and_key(kernels, device, how, monkeypatch):
+    from funcmla.kernels.portable import stencil
+
+    if how == "too large":
+        monkeypatch.setattr(stencil, "MOST_BYTES", 0)
+    case, generator = replace(PREFILL, seq_lens=(1100, 9, 512)), torch.Generator().manual_seed(0)
+    table = (torch.rand(3, 1100, 1100, generator=generator) < 0.3).to(device)
+
+    def mod(request, head, q_pos, k_pos):
+        if how != "clear run":
+            return table[request, q_pos, k_pos]
+        return (k_pos > 37) & (table[request, q_pos, k_pos] | ((k_pos > 150) & (k_pos < 900)))
+
+    values = case.values(DTYPE, device)
+    inputs = case.inputs(values=values, on_device=how == "device_batch")
+    attend = fm.jit(fm.attention(case.scale, mask_mod=mod), backend=kernels)
+    assert ("portable.draw_stencil" in attend.lower(*inputs).kernels) == (how != "too large")
+    assert_equal_states(attend(*inputs), case.expected(values, mask_mod=mod))

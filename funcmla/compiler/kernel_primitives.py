@@ -141,6 +141,8 @@ class KernelPrimitives(Primitives):
         requests = records.requests(call.batch, call.out_shape[1], scoring.causal)
         queries = mods.added_to(requests, call.batch), scoring.scale
         work = Prefill(*call.q, *keys, found.key_start, *queries, carry, dtype, mods.functions)
+        if mods.wants_stencil:
+            work = work._replace(stencil_keys=records.most_keys(call.cache, call.batch))
         state = State(*self._run_best("prefill", prefill.attend, work, self.launch))
         return carry if carry is not None and state.out is carry.out else state
 

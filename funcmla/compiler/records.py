@@ -1,5 +1,6 @@
 """The library's values, as the records that kernels take."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -79,6 +80,13 @@ def table(cache: Cache, batch: Batch) -> Table:
         if entries is given:
             memo[key] = record
     return record
+
+
+def most_keys(cache: Cache, batch: Batch) -> int:
+    """That a gather gives one request."""
+    if isinstance(lengths := batch._lengths, HostLengths):
+        return int(np.diff(lengths.key_starts(batch.shard)).max())
+    return capacity(cache, batch)
 
 
 def typical_query_len(batch: Batch) -> int:

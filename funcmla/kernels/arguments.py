@@ -60,6 +60,7 @@ class Requests(NamedTuple):
     # For each request in decode, and each slot in prefill: the keys from and to which the mask may
     # show anything, and those from and to which it hides nothing.
     spans: Tensor | None = None
+    stencil: tuple[Tensor, int] | None = None  # int32 [tokens, width], and that width
 
 
 class Table(NamedTuple):

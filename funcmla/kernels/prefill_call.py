@@ -9,6 +9,7 @@ from funcmla.kernels.arguments import Requests, dense
 from funcmla.kernels.device.prefill_work import Packed
 from funcmla.kernels.generated import PLAIN_ATTENTION, ModFunctions
 from funcmla.kernels.launch import Launcher
+from funcmla.kernels.portable.stencil import with_stencil
 from funcmla.kernels.portable.survey import survey_blocks, with_spans
 
 # About half of a data-centre GPU's L2.
@@ -29,6 +30,7 @@ class Prefill(NamedTuple):
     carry: tuple[Tensor, Tensor] | None  # a contiguous float32 state, which is overwritten
     dtype: torch.dtype
     mods: ModFunctions = PLAIN_ATTENTION
+    stencil_keys: int = 0  # if the mask is to be a stencil, the most keys that a request has
 
 
 def programs(call: Prefill, rows: int) -> int:
@@ -58,10 +60,12 @@ def shared_arguments(
     band = next((n for n in range(fitting, 1, -1) if requests.heads % n == 0), 1)
     sharing = requests.heads // groups, requests.heads // call.k_rope.shape[1]
     packed = Packed(call.key_start, keys, band, *sharing)
+    slots = programs(call, rows) // requests.heads
     if call.mods.bounds is not None:
         surveyed = {"requests": requests, "packed": packed, "MODS": call.mods, "ROWS": rows}
-        slots = programs(call, rows) // requests.heads
         requests = with_spans(launch, survey_blocks, slots, surveyed)
+    if call.stencil_keys:
+        requests = with_stencil(launch, requests, packed, call.mods, slots, rows, call.stencil_keys)
     arguments = {
         "requests": requests,
         "packed": packed,

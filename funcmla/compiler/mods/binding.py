@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from funcmla.compiler.mods import bounds, values
-from funcmla.compiler.mods.graph import Node, Unsupported
+from funcmla.compiler.mods.graph import Node, Unsupported, in_order, inputs_of
 from funcmla.compiler.mods.reach import check_reach
 from funcmla.compiler.mods.tracing import trace
 from funcmla.core.batch import Batch
@@ -53,6 +53,14 @@ class Mods(NamedTuple):
         """Calls that agree in this, and in their `tensors`' layouts, make the same launches."""
         places = {id(tensor): place for place, tensor in enumerate(self.tensors)}
         return self.functions, *[places[id(tensor)] for tensor in self.score_tensors]
+
+    @property
+    def wants_stencil(self) -> bool:
+        """Whether prefill should evaluate the mask once for all heads."""
+        if (graph := self.mask_graph) is None or "head" in inputs_of(graph):
+            return False
+        loads = (node for node in in_order(graph, set()) if node.op == "load")
+        return self.functions.bounds is None or any("k_pos" in inputs_of(load) for load in loads)
 
     def added_to(self, requests: Requests, batch: Batch) -> Requests:
         if self is NO_MODS:

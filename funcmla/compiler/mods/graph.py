@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -59,5 +60,6 @@ def in_order(root: Node, seen: set[Node]) -> Iterator[Node]:
             yield node
 
 
-def inputs_of(root: Node) -> set[str]:
-    return {node.value for node in in_order(root, set()) if node.op == "input"}
+@lru_cache(4096)
+def inputs_of(root: Node) -> frozenset[str]:
+    return frozenset(node.value for node in in_order(root, set()) if node.op == "input")

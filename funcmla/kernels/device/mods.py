@@ -10,23 +10,24 @@ from funcmla.kernels.device.softmax import LOG2_E, base_two_step, softmax_step
 
 
 class Rows(NamedTuple):
-    """A tile's queries. `head` and `position` broadcast against its scores, as keys must."""
+    """A tile's queries. All of this broadcasts against its scores, as keys must."""
 
     request: Any
     head: Any
+    token: Any
     position: Any
     origin: Any  # the local key from which the kernel counts
 
 
 @triton.jit
 def decode_rows(requests, piece, row):
-    token = row // requests.heads
-    return Rows(piece.request, row % requests.heads, token + piece.sight.shift, piece.sight.origin)
+    token, head = row // requests.heads, row % requests.heads
+    return Rows(piece.request, head, token, token + piece.sight.shift, piece.sight.origin)
 
 
 @triton.jit
 def prefill_rows(block, token):
-    return Rows(block.request, block.head, token + block.sight.shift, block.sight.origin)
+    return Rows(block.request, block.head, token, token + block.sight.shift, block.sight.origin)
 
 
 @triton.jit
@@ -50,12 +51,35 @@ def rescored(requests, scores, scale, rows, key, MODS: tl.constexpr):
 
 
 @triton.jit
+def mask_of(requests, rows, key, MODS: tl.constexpr):
+    request, head, q_pos, k_pos = _indices(requests, rows, key)
+    return MODS.mask(requests.mods.mask, request, head, q_pos, k_pos)
+
+
+@triton.jit
 def masked(requests, scores, rows, key, MODS: tl.constexpr):
     if MODS.mask is not None:
-        request, head, q_pos, k_pos = _indices(requests, rows, key)
-        shown = MODS.mask(requests.mods.mask, request, head, q_pos, k_pos)
-        scores = tl.where(shown, scores, -float("inf"))
+        scores = tl.where(mask_of(requests, rows, key, MODS), scores, -float("inf"))
     return scores
+
+
+@triton.jit
+def load_stencil(requests, token, at, KEYS: tl.constexpr):
+    """Each row's bits for a tile, as a tuple of words. `token` is [rows, 1]."""
+    bits, width = requests.stencil
+    first, words = bits + token.to(tl.int64) * width + at // 32, ()
+    for i in tl.static_range((KEYS + 31) // 32):
+        words += (tl.load(first + i) >> (at % 32 if KEYS < 32 else 0),)
+    return words
+
+
+@triton.jit
+def stencil_bits(words, column):
+    """0 where hidden. Of `column`, [1, keys], only bits 1 and 2 differ between threads."""
+    word, _ = tl.broadcast(words[0], column)
+    for i in tl.static_range(1, len(words)):
+        word = tl.where(column // 32 == i, words[i], word)
+    return (word >> (column & 6)) & (1 << (column & 25))
 
 
 @triton.jit

@@ -16,7 +16,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from funcmla.kernels.device.mods import masked, prefill_rows, rescored, weigh
+from funcmla.kernels.device.mods import (
+    load_stencil,
+    masked,
+    prefill_rows,
+    rescored,
+    stencil_bits,
+    weigh,
+)
 from funcmla.kernels.device.prefill_work import clear_tiles, finish_rows
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.softmax import FLOOR
@@ -105,19 +112,33 @@ def _per_row(vector, sums):
 
 
 @gluon.jit
+def _stencilled(scores, words):
+    """With `where`, Triton 3.6 would pack the conditions into integers and unpack them again."""
+    select: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; selp.f32 $0, $1, 0fFF800000, p; }"
+    bits = stencil_bits(words, keys_from(0, scores))
+    return gl.inline_asm_elementwise(select, "=f,f,r", [scores, bits], gl.float32, True, 1)
+
+
+@gluon.jit
 def _step(shared, requests, queries, rows, state, step, stop, scale, limit, MODS: gl.constexpr):
     """Scores a tile, masked if there is a `limit`, while the tile before it is summed."""
     top, total, sums, pairs = state
     weights = _as_operand(pairs, sums, shared.value_tiles.dtype)
+    KEYS: gl.constexpr = shared.key_tiles.shape[1]
+    at = (stop - 1 - step) * KEYS
+    if limit is not None and requests.stencil is not None:
+        words = load_stencil(requests, rows.token, at, KEYS)
     scores = _start_scores(shared, queries, step)
     wait_for(shared.values_loaded, step - 1)
     values = shared.value_tiles.index((step - 1) % STAGES)
     summing = warpgroup_mma(weights, values, sums, is_async=True)
     scores = warpgroup_mma_wait(1, deps=[scores])
     signal(shared.keys_freed, step)
-    key = keys_from((stop - 1 - step) * scores.shape[1], scores)
+    key = keys_from(at, scores)
     scores = rescored(requests, scores, scale, rows, key, MODS)
-    if limit is not None:
+    if limit is not None and requests.stencil is not None:
+        scores = _stencilled(scores, words)
+    elif limit is not None:
         scores = hide_from(masked(requests, scores, rows, key, MODS), limit)
     new_weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
     sums, weights, new_weights = warpgroup_mma_wait(0, deps=[summing, weights, new_weights])
@@ -141,12 +162,16 @@ def _attend_block(
     token = block.first_token + GROUP * 64 + gl.arange(0, 64, by_row)
     rows, at = prefill_rows(block, token[:, None]), (stop - first - 1) * KEYS
     limit = visible_keys(requests, block.sight, token) - at
+    if requests.stencil is not None:
+        words = load_stencil(requests, rows.token, at, KEYS)
     scores = warpgroup_mma_wait(0, deps=[scoring])
     signal(shared.keys_freed, first)
     if HELD == BLOCKS:
         signal(shared.queries_freed, 2 * n + GROUP)
     scores = rescored(requests, scores, scale, rows, keys_from(at, scores), MODS)
-    if MODS.mask is not None:
+    if requests.stencil is not None:
+        scores = _stencilled(scores, words)
+    elif MODS.mask is not None:
         if (at < block.clear_from) | (block.seen_by_any > block.clear_to):
             scores = masked(requests, scores, rows, keys_from(at, scores), MODS)
     top, total = gl.full([64], FLOOR, gl.float32, by_row), gl.zeros([64], gl.float32, by_row)

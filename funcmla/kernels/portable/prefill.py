@@ -5,7 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from funcmla.kernels.arguments import view
-from funcmla.kernels.device.mods import masked, prefill_rows, rescored, weigh
+from funcmla.kernels.device.mods import (
+    load_stencil,
+    masked,
+    prefill_rows,
+    rescored,
+    stencil_bits,
+    weigh,
+)
 from funcmla.kernels.device.prefill_work import clear_tiles, find_block, finish_rows, has_work
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.rows import load_rows, offsets, store_rows
@@ -43,7 +50,12 @@ def _attend_tiles(
             scores = tl.dot(query_rope, rope.T, scores, input_precision="ieee")
         scores = rescored(requests, scores, scale, queries, key[None, :], MODS)
         if MASKED:
-            scores = masked(requests, scores, queries, key[None, :], MODS)
+            if requests.stencil is None:
+                scores = masked(requests, scores, queries, key[None, :], MODS)
+            else:
+                words = load_stencil(requests, token[:, None], at, KEYS)
+                shown = stencil_bits(words, tl.arange(0, KEYS)[None, :]) != 0
+                scores = tl.where(shown, scores, -float("inf"))
             scores = tl.where(key[None, :] < limit[:, None], scores, -float("inf"))
         weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
         values = _load_part(value, index, group, live, VALUE, sums.shape[1])
