@@ -40,7 +40,9 @@ if __name__ == "__main__":
         values = case.values(torch.bfloat16, "cuda")
         bias, sizes = torch.randn(5, 701, device="cuda"), torch.tensor([300, 50], device="cuda")
         mods = {
-            "mask_mod": lambda r, h, q, k, sizes=sizes: q - k < sizes[r],
+            "mask_mod": lambda r, h, q, k, n=sizes, x=bias: (
+                (q - k < n[r]) & (x[0, k] < x[1, q] + 1)
+            ),
             "score_mod": lambda s, r, h, q, k, bias=bias: s + bias[h, k] - bias[h, q],
         }
         attend = fm.attention(case.scale, **mods)
