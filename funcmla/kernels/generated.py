@@ -23,7 +23,8 @@ _by_name: dict[str, Any] = {}
 @cache
 def device_function(source: str) -> Any:
     """`source` defines `mod`, and may call `tl` and the functions of `arithmetic`."""
-    function = _define(source, "", {name: vars(arithmetic)[name] for name in arithmetic.__all__})
+    callees = {name: vars(arithmetic)[name] for name in arithmetic.__all__}
+    function = _define(source, inspect.getsource(arithmetic), callees)
     function.fn.source = source
     return function
 
