@@ -17,7 +17,7 @@ from funcmla.kernels.launch import Launch, Launcher
 
 KEYS = tl.constexpr(256)  # a multiple of every tile's
 MOST_BYTES = 2**28
-ENOUGH_PROGRAMS = 8192
+ENOUGH_PROGRAMS = 10_000
 
 
 @triton.jit
@@ -60,8 +60,9 @@ def with_stencil(
         return requests
     bits = requests.query_start.new_empty(shape, dtype=torch.int32)
     requests = requests._replace(stencil=(bits, shape[1]))
-    # With one warp and few rows, a thread holds several keys of each, and shares their arithmetic.
-    strip = rows if triton.knobs.runtime.interpret and not bits.is_meta else 8
+    # With one warp, a thread holds several keys of each row and shares their arithmetic. With more
+    # rows than this, too few warps fit a core to hide the loads.
+    strip = rows if triton.knobs.runtime.interpret and not bits.is_meta else 4
     across = slots * rows // strip
     grid = across, min(runs, max(ENOUGH_PROGRAMS // across, 1))
     arguments = {"requests": requests, "packed": packed, "MODS": mods, "ROWS": rows, "STRIP": strip}
