@@ -43,8 +43,12 @@ def commands(page):
     return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
+def needs_triton(code):
+    return ".compile(" in code or "import triton" in code
+
+
 SNIPPETS = [
-    pytest.param(code, id=page.name, marks=[pytest.mark.kernels] * (".compile(" in code))
+    pytest.param(code, id=page.name, marks=[pytest.mark.kernels] * needs_triton(code))
     for page in PAGES
     for code in blocks(page, "python")
 ]
@@ -101,7 +105,9 @@ def test_a_snippet_runs_on_its_own(code, request, monkeypatch, tmp_path):
         request.getfixturevalue("one_process")
     monkeypatch.chdir(tmp_path)
     assert "funcmla" in code
-    exec(code, {"__name__": "__main__"})
+    # From a file, as Triton reads a function's source.
+    (script := tmp_path / "snippet.py").write_text(code)
+    runpy.run_path(str(script), run_name="__main__")
 
 
 class Parsed(BaseException):

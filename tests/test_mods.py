@@ -217,14 +217,14 @@ def halved():
 
     @triton.jit
     def halved(s, request, head, q_pos, k_pos):
-        return tl.where(q_pos - k_pos < 50, s, s / 2)
+        return tl.where(q_pos - k_pos < 50, s, tl.erf(s / 2))
 
     return halved
 
 
 @both_forms
 def test_a_score_mod_written_in_triton(case, kernels, device, halved):
-    reference = {"score_mod": lambda s, r, h, q, k: torch.where(q - k < 50, s, s / 2)}
+    reference = {"score_mod": lambda s, r, h, q, k: torch.where(q - k < 50, s, torch.erf(s / 2))}
     assert_right(case, kernels, device, reference, score_mod=halved)
 
 
