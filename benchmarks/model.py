@@ -35,11 +35,6 @@ ATTENTION = {
 WARM_UP = 3
 # Rows of unit size would be attended almost evenly, and their mean is too small to move the logits.
 ROW_SIZE = 4.0
-WAYS = {
-    "stock": lambda model: model,
-    "patched": patch,
-    "patched, cuda_graphs=False": partial(patch, cuda_graphs=False),
-}
 
 
 class Decoded(NamedTuple):
@@ -138,7 +133,12 @@ def main() -> None:
     )
     command.print_header("Model", "ms a step", "Of which the host's", "Peak GiB")
     results = {}
-    for name, prepare in WAYS.items():
+    ways = {
+        "stock": lambda model: model,
+        "patched": patch,
+        "patched, cuda_graphs=False": partial(patch, cuda_graphs=False),
+    }
+    for name, prepare in ways.items():
         results[name] = whole, host, peak, _ = decode(
             prepare(model), ids, options.cached, options.steps
         )

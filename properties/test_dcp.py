@@ -13,6 +13,7 @@ from funcmla.testing import Case, assert_equal_states, strategies
 from properties.settings import Setting, everywhere
 
 moves = st.sampled_from(["states", "keys"])
+mostly_true = st.sampled_from([True, True, False])
 
 
 def assert_equals_one_rank(setting, case, shard, build, *, causal=True, **how):
@@ -28,9 +29,11 @@ def assert_equals_one_rank(setting, case, shard, build, *, causal=True, **how):
 
 
 @everywhere
-@given(data=st.data(), shard=strategies.shards(), move=moves, causal=st.booleans())
+@given(data=st.data(), shard=strategies.shards(), move=moves, causal=mostly_true)
 def test_dcp_equals_one_rank(setting, data, shard, move, causal):
-    case = data.draw(setting.cases(max_requests=3, **setting.moving(move)))
+    case = data.draw(setting.cases(max_requests=2, **setting.moving(move)))
+    # Only several queries of one request show a causal mask that was built from local lengths.
+    case = replace(case, query_lens=(*case.query_lens, 4), seq_lens=(*case.seq_lens, 70))
     attend = fm.attention(case.scale, causal=causal)
     on_device = move == "states" and data.draw(st.booleans())
 

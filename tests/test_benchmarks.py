@@ -94,10 +94,10 @@ def test_the_model_benchmark_reports_both_models(model_benchmark, tmp_path, devi
 def test_the_model_benchmark_notices_wrong_attention(model_benchmark, monkeypatch):
     patch = model_benchmark.patch
 
-    def with_a_wrong_scale(model):
+    def with_a_wrong_scale(model, **options):
         for layer in model.model.layers:
             layer.self_attn.scaling *= 2
-        return patch(model)
+        return patch(model, **options)
 
     monkeypatch.setattr(model_benchmark, "patch", with_a_wrong_scale)
     with pytest.raises(SystemExit, match="wrong on the patched model's logits"):

@@ -8,6 +8,7 @@ import argparse
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 import tomllib
 from functools import partial
@@ -28,6 +29,7 @@ DEPENDENCIES = {
 } - {PROJECT["name"]}
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 SHELLS = ("bash", "sh")
+FILE_TOOLS = ("mkdir", "cp", "head")  # only gsm8k.md has these, and a test runs them
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -40,7 +42,8 @@ def commands(page):
     script = "".join(blocks(page, *SHELLS)).replace("\\\n", "")
     inline = re.findall(r"`((?:python|pytest|pip|torchrun) [^`]+)`", page.read_text())
     lines = [part for line in (*script.splitlines(), *inline) for part in line.split("&&")]
-    return [words for line in lines if (words := shlex.split(line, comments=True))]
+    found = [words for line in lines if (words := shlex.split(line, comments=True))]
+    return [words for words in found if words[0] not in FILE_TOOLS]
 
 
 def needs_triton(code):
@@ -201,3 +204,14 @@ def test_a_command_is_accepted(words, request):
     for variable in re.findall(r"\b(FUNCMLA_\w+)=", " ".join(words)):
         assert any(f'"{variable}"' in file.read_text() for file in ROOT.glob("tests/**/*.py"))
     CHECKS[call[0]](call[1:], request)
+
+
+def test_the_commands_that_choose_short_gsm8k_examples(tmp_path):
+    (data := tmp_path / "gsm8k").mkdir()
+    for name in ("test", "train"):
+        (data / f"{name}.jsonl").write_text(f"brief\n{'long' * 99}\n")
+    lines = [line for page in PAGES for code in blocks(page, *SHELLS) for line in code.splitlines()]
+    script = "\n".join(line for line in lines if line.startswith(FILE_TOOLS))
+    subprocess.run(["sh", "-ec", script], cwd=tmp_path, check=True)
+    assert (tmp_path / "short/train.jsonl").read_text() == "brief\n"
+    assert (tmp_path / "short/test.jsonl").read_text() == (data / "test.jsonl").read_text()

@@ -136,7 +136,7 @@ FAULTS = {
         DCP,
     ),
     "a kernel that does not rescale its total": (
-        "kernels.device.softmax:softmax_step",
+        "kernels.device.softmax:base_two_step",
         "total * shrink",
         "total",
         ORACLE,

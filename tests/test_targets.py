@@ -96,7 +96,10 @@ def test_the_hopper_kernels_take_float8_and_pages_of_one(heads, stored, page_siz
 
 
 def with_mods():
-    bias, start = torch.zeros(16, 9, 9), torch.zeros(2, dtype=torch.int32)
+    bias, start = (
+        meta(16, 2000, 2000, dtype=torch.float32),
+        torch.zeros(2, dtype=torch.int32, device="meta"),
+    )
     tree, cap = fm.tree_mask(bias[0] == 0, start), fm.soft_cap(30)
     return fm.mla(0.1, mask_mod=tree, score_mod=lambda s, r, h, q, k: cap(s) + bias[h, q, k])
 
