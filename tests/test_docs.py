@@ -148,7 +148,8 @@ def check_python(arguments, request):
     error = ending.value
     while error.__context__:
         error = error.__context__
-    if isinstance(error, ModuleNotFoundError) and error.name in DEPENDENCIES:
+    names_an_extra = any(f".[{extra}]" in str(ending.value) for extra in EXTRAS)
+    if isinstance(error, ModuleNotFoundError) and (error.name in DEPENDENCIES or names_an_extra):
         pytest.skip(f"needs {error.name}, from an extra")
     assert ending.type is Parsed
 
