@@ -66,7 +66,8 @@ class Writer:
             type = "float64" if node.dtype == torch.float64 else "float32"
             text = self._compute(node, args, type, rough)
             if dtype != type and node.op not in ("constant", "load"):
-                text = f"({text}).to(tl.{dtype}).to(tl.{type})"
+                # Adding 0 keeps a 16-bit product from being fused, unrounded, into a sum.
+                text = f"({text}).to(tl.{dtype}).to(tl.{type}) + 0.0"
             return Value(self.let(text), type, None, rough)
         if node.dtype == torch.bool:
             common = max([arg.type for arg in args], default="int1", key=_bits)
