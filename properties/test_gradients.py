@@ -1,5 +1,7 @@
 """No transform changes the gradients, and `torch.func` agrees with autograd and with a loop."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -79,6 +81,9 @@ def test_rows_without_keys_add_nothing_to_the_gradients(device, data, shard, on_
 def layers(draw, device):
     """A function that appends and then attends, and its arguments: rows, q, cache and weights."""
     case = draw(strategies.cases(absorbed=False, max_requests=3, **SMALL))
+    # New tokens stay off the shared pages: of different rows for one slot, any may be stored.
+    contexts = (n - new for new, n in zip(case.query_lens, case.seq_lens, strict=True) if new)
+    case = replace(case, shared_prefix=min((case.shared_prefix, *contexts)))
     shard, attend = draw(SHARDS), fm.attention(case.scale)
     q, cache, batch, weights = case.inputs(F64, device, shard, on_device=draw(st.booleans()))
     chunks = fm.chunked(attend, draw(budgets(case, shard, 3)))

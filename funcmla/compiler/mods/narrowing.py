@@ -33,16 +33,12 @@ def without_hidden_keys(batch: Batch, mask: Node, heads: int) -> Batch:
         return batch
 
     def trim() -> Batch | None:
-        start, stop, length = (
-            x[:, None] for x in (lengths.key_from, lengths.key_to, lengths.seq_lens)
-        )
+        start, stop = lengths.key_from[:, None], lengths.key_to[:, None]
         cuts = start + (stop - start) * np.arange(PARTS + 1) // PARTS
         request = np.arange(lengths.count)[:, None] + lengths.first
         head = batch.first_head, batch.first_head + heads - 1
-        queries, keys = (
-            (length - lengths.query_lens[:, None], length - 1),
-            (cuts[:, :-1], cuts[:, 1:] - 1),
-        )
+        queries = (lengths.seq_lens - lengths.query_lens)[:, None], lengths.seq_lens[:, None] - 1
+        keys = cuts[:, :-1], cuts[:, 1:] - 1
         shown = _on_host(source)((), request, head, queries, keys)[1] & (keys[0] <= keys[1])
         key_to = np.where(shown, cuts[:, 1:], start).max(1)
         key_from = np.where(shown, cuts[:, :-1], key_to[:, None]).min(1)
