@@ -44,6 +44,20 @@ class Setting(NamedTuple):
         assert state.lse.dtype == (F64 if self.dtype == F64 else F32)
         assert_equal_states(state, case.expected(values, **options))
 
+    def assert_nested_equals_oracle(self, f, case, shard, nesting, **options):
+        values = case.values(self.dtype, self.device)
+
+        def build(group):
+            # Compiled inside too, so that kernels also run behind a part that is opaque.
+            return self.compiled(nesting.build(self.compiled(f), group))
+
+        if shard is None:
+            states = [build(None)(*case.inputs(values=values))]
+        else:
+            states = case.across_ranks(build, values, shard.world, shard.interleave)
+        for state in states:
+            assert_equal_states(state, case.expected(values, **options))
+
 
 def _param(setting, *marks):
     name = "-".join([setting.backend, str(setting.dtype)[6:], setting.model or "small"])

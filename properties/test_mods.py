@@ -39,17 +39,9 @@ def test_attention_with_mods_equals_the_oracle(setting, data, mods, causal, on_d
 def test_any_nesting_keeps_the_indices_that_mods_see(setting, data, mods, shard):
     case = data.draw(setting.cases(max_requests=3))
     nesting = data.draw(strategies.nestings(case, shard, moves=setting.nested_moves))
-    values, attend = case.values(setting.dtype, setting.device), fm.attention(case.scale, **mods)
-
-    def build(group):
-        return setting.compiled(nesting.build(setting.compiled(attend), group))
-
-    if shard is None:
-        states = [build(None)(*case.inputs(values=values))]
-    else:
-        states = case.across_ranks(build, values, shard.world, shard.interleave)
-    for state in states:
-        assert_equal_states(state, case.expected(values, **mods))
+    setting.assert_nested_equals_oracle(
+        fm.attention(case.scale, **mods), case, shard, nesting, **mods
+    )
 
 
 @everywhere

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import funcmla as fm
-from funcmla.testing import assert_equal_states, strategies
+from funcmla.testing import strategies
 from funcmla.testing.strategies import budgets
 from properties.settings import everywhere, in_every_dtype
 
@@ -68,15 +68,4 @@ def test_any_valid_plan_gives_the_same_answer(setting, data):
 def test_any_nesting_of_the_transforms_equals_the_definition(setting, data, shard):
     case = data.draw(setting.cases(max_requests=3))
     nesting = data.draw(strategies.nestings(case, shard, moves=setting.nested_moves))
-    values, attend = case.values(setting.dtype, setting.device), fm.attention(case.scale)
-
-    def build(group):
-        # Compiled inside too, so that kernels also run behind a part that is opaque.
-        return setting.compiled(nesting.build(setting.compiled(attend), group))
-
-    if shard is None:
-        states = [build(None)(*case.inputs(values=values))]
-    else:
-        states = case.across_ranks(build, values, shard.world, shard.interleave)
-    for state in states:
-        assert_equal_states(state, case.expected(values))
+    setting.assert_nested_equals_oracle(fm.attention(case.scale), case, shard, nesting)
