@@ -160,7 +160,7 @@ class KernelPrimitives(Primitives):
         self, scoring: Scoring, mods: Mods, call: Call, dtype: torch.dtype
     ) -> Decode | None:
         """None if there is nothing to attend. What this reads, `_replayed` has in its key."""
-        q, cache, batch, _, _ = call
+        q, cache, batch = call.q, call.cache, call.batch
         (tokens, heads, _), table = q.content.shape, records.table(cache, batch)
         if not (tokens and table.capacity and batch._lengths.count):
             return None
@@ -179,7 +179,7 @@ class KernelPrimitives(Primitives):
         self, scoring: Scoring, mods: Mods, call: Call, dtype: torch.dtype, gpu: int
     ) -> tuple[Tensor, ...] | None:
         """The state, by the launches that this batch has already made for a like layer."""
-        (content, rope), cache, batch, _, _ = call
+        (content, rope), cache, batch = call.q, call.cache, call.batch
         pages, (number, pointer) = cache.pages, records.scale(cache)
         captured = () if mods is NO_MODS else mods.tensors
         key = (

@@ -9,7 +9,7 @@ from torch import Tensor
 from funcmla.compiler.backends import InTorch, check_backend, choose
 from funcmla.core import checks, opaque
 from funcmla.core.batch import Batch, for_all_requests, traced_on_host
-from funcmla.core.cache import Cache, check_operand
+from funcmla.core.cache import Cache, check_operand, with_pages
 from funcmla.core.call import check_tokens
 from funcmla.core.modes import is_followed, outside_the_graph, without_autocast
 from funcmla.core.paging import Gathered, bound_to, check_gather, with_rows
@@ -35,7 +35,7 @@ def append(
     if torch.compiler.is_compiling():
         if is_followed(*(parts := opaque.as_list(rows)), cache.pages, cache.scale):
             return outside_the_graph(append, cache, batch, rows, donate=donate, backend=backend)
-        cache = cache if donate else _copy(cache)
+        cache = cache if donate else with_pages(cache, cache.pages.clone())
         torch.ops.funcmla.append(backend, parts, cache.pages, *opaque.flatten(cache, batch))
         return cache
     batch = bound_to(cache, batch)
@@ -47,7 +47,7 @@ def append(
     if isinstance(ops, InTorch) and is_followed(latent, rope, cache.pages, cache.scale):
         written = with_rows(cache, batch, torch.cat([latent, rope], -1))
         return _overwrite(cache, written) if donate else written
-    cache = cache if donate else _copy(cache)
+    cache = cache if donate else with_pages(cache, cache.pages.clone())
     if len(latent) and len(cache.pages):
         ops.append(cache, batch, latent, rope)
     return cache
@@ -62,11 +62,6 @@ def _overwrite(cache: Cache, written: Cache) -> Cache:
             "this tensor; use donate=False"
         ) from error
     return cache
-
-
-def _copy(cache: Cache) -> Cache:
-    widths = {"latent_dim": cache.latent_dim, "rope_dim": cache.rope_dim}
-    return Cache(cache.pages.clone(), **widths, scale=cache.scale)
 
 
 def gather(

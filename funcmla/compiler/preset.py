@@ -23,13 +23,13 @@ class WholeCache(Jit):
     """Refuses a shard, whose partial state would look like an answer."""
 
     def evaluate(self, ops: Primitives, call: Call) -> State:
-        ops, (q, cache, batch, weights, _) = self._interpreter(ops, call), call
+        ops, weights = self._interpreter(ops, call), call.weights
         # A recorder holds the call's tensors, which the batch must not.
         if weights is None or isinstance(ops, Recorder):
             return self.f.evaluate(ops, call)
         # All that `mla`'s parts check, which the layers of a step have in common.
-        shapes = cache.pages.shape, weights.uk.shape, weights.uv.shape
-        facts, memo = (self, ops, q.content.dtype, shapes), memo_of(batch)
+        shapes = call.cache.pages.shape, weights.uk.shape, weights.uv.shape
+        facts, memo = (self, ops, call.q.content.dtype, shapes), memo_of(call.batch)
         if memo.get("passed") != facts:
             self.f.check(ops, call)
             memo["passed"] = facts

@@ -86,9 +86,12 @@ def stored(cache: Cache) -> Tensor:
     return _same_bits(cache.pages, torch.uint8)
 
 
-def holding(cache: Cache, pages: Tensor) -> Cache:
-    """The cache with other pages, given as `stored` gives them."""
-    if cache.quantized:
+def with_pages(cache: Cache, pages: Tensor) -> Cache:
+    """Returns the cache with other pages. Float8 ones may be bytes, as `stored` gives them.
+
+    This is the only place that copies a cache, so a new field is added here alone.
+    """
+    if pages.dtype == torch.uint8:
         pages = _same_bits(pages, cache.pages.dtype)
     return Cache(pages, latent_dim=cache.latent_dim, rope_dim=cache.rope_dim, scale=cache.scale)
 

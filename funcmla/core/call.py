@@ -21,6 +21,9 @@ Queries = (
 
 
 class Call(NamedTuple):
+    """Only this file builds or unpacks one. Each method keeps every field that it does not name,
+    so a new field reaches the primitives through every transform."""
+
     q: Query
     cache: Cache
     batch: Batch
@@ -43,17 +46,33 @@ class Call(NamedTuple):
 
     def tensors(self) -> tuple[Any, ...]:
         """Everything through which a gradient could flow, the queries first."""
-        (content, rope), cache, _, weights, _ = self
+        (content, rope), cache, weights = self.q, self.cache, self.weights
         if weights is None:
             return content, rope, cache.pages, cache.scale
         return content, rope, cache.pages, cache.scale, weights.uk, weights.uv
 
     def on(self, batch: Batch) -> "Call":
-        """The same queries with another batch, in a fraction of the time that `_replace` takes."""
-        return tuple.__new__(Call, (self.q, self.cache, batch, self.weights, None))
+        """Returns the call of the same queries on a narrowing of its batch."""
+        return self._replace(batch=batch, prefetched=None)
 
     def narrowed(self, batch: Batch, tokens: slice | Tensor) -> "Call":
-        return Call(self.q.rows(tokens), self.cache, batch, self.weights)
+        """Returns the call of some `tokens`, on the narrowing of its batch that holds them."""
+        return self._replace(q=self.q.rows(tokens), batch=batch, prefetched=None)
+
+    def absorbed(self, q: Query) -> "Call":
+        """Returns the call without weights, for queries that `uk` has been folded into."""
+        return self._replace(q=q, weights=None)
+
+    def over(self, cache: Cache, batch: Batch) -> "Call":
+        """Returns the call on the same keys, held in another cache."""
+        return self._replace(cache=cache, batch=batch, prefetched=None)
+
+    def with_inputs(self, q: Query, weights: Weights | None) -> "Call":
+        return self._replace(q=q, weights=weights)
+
+    def awaiting(self, prefetched: Callable[[], Tensor] | None) -> "Call":
+        """Returns the call with a transfer that `prefetch` has started for it."""
+        return self if prefetched is None else self._replace(prefetched=prefetched)
 
 
 def checked_call(q: Queries, cache: Cache, batch: Batch, weights: Weights | None) -> Call:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from funcmla.core import checks
 from funcmla.core.batch import Batch, ranges, traced_on_host
-from funcmla.core.cache import Cache, decode, encode, holding, stored
+from funcmla.core.cache import Cache, decode, encode, stored, with_pages
 from funcmla.core.lengths import HostLengths, memoised, upload
 from funcmla.core.modes import is_vmapped, outside_the_graph
 from funcmla.core.pytree import describe
@@ -163,4 +163,5 @@ def with_rows(cache: Cache, batch: Batch, rows: Tensor) -> Cache:
     last = token.new_zeros(spare + 1).scatter_reduce(0, slot, token, "amax")
     slot = torch.where(last[slot] == token, slot, spare)
     flat = torch.cat([pages.flatten(0, 1), pages.new_zeros(1, pages.shape[2])])
-    return holding(cache, flat.index_put((slot,), encode(cache, rows))[:spare].view(pages.shape))
+    written = flat.index_put((slot,), encode(cache, rows))
+    return with_pages(cache, written[:spare].view(pages.shape))

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from funcmla.core import checks
 from funcmla.core.batch import Batch, host_batch
-from funcmla.core.cache import Cache, stored
+from funcmla.core.cache import Cache, stored, with_pages
 from funcmla.core.groups import Group, Wait
 from funcmla.core.lengths import HostLengths
 from funcmla.core.paging import bound_to, read_rows
@@ -144,6 +144,6 @@ def shard_cache(
             held = shard.position(torch.arange(shard.local_len(len(rows)), device=rows.device))
             pages[first:].flatten(0, 1)[: len(held)] = rows[held]
         own = host_batch(query_lens, seq_lens, table, shard=shard)
-        own_cache = replace(cache, pages=pages.view(cache.pages.dtype))
+        own_cache = with_pages(cache, pages)
         pieces.append((own_cache, bound_to(own_cache, own)))
     return pieces

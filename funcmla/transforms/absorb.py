@@ -23,14 +23,13 @@ class Absorb(Expression):
         return self.f.evaluate(ops, call) if call.weights is None else super().evaluate(ops, call)
 
     def check(self, ops: Primitives, call: Call) -> None:
-        q, cache, batch, weights, _ = call
-        self.f.check(ops, call if weights is None else Call(q, cache, batch, None))
+        self.f.check(ops, call if call.weights is None else call.absorbed(call.q))
 
     def prefetch(self, ops: Primitives, call: Call) -> Callable[[], Tensor] | None:
         return self.f.prefetch(ops, call)
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
-        q, cache, batch, weights, prefetched = call
+        q, batch, weights = call.q, call.batch, call.weights
         if weights is None:
             return self.f.run(ops, call, carry, dtype)
         content, padded = q.content, type(batch._lengths) is DeviceLengths
@@ -39,8 +38,7 @@ class Absorb(Expression):
             content = content.masked_fill(batch.positions[:, None, None] < 0, 0)
         absorbed = Query(ops.project(content, weights.uk, call.dtype), q.rope)
         unrounded = dtype if carry is None else carry.out.dtype
-        inner = Call(absorbed, cache, batch, None, prefetched)
-        latent, lse = self.f.run(ops, inner, None, unrounded)
+        latent, lse = self.f.run(ops, call.absorbed(absorbed), None, unrounded)
         return ops.finish(State(ops.project(latent, weights.uv.mT, unrounded), lse), carry, dtype)
 
     def __repr__(self) -> str:

@@ -42,7 +42,7 @@ class Chunked(Expression):
                 # Zeros made here would have no link to the arguments, and `backward` would raise.
                 return self.f.run(ops, call.on(idle(call.batch)), carry, dtype)
             calls = _with_wide_gradients(call, chunks)
-        started = (c._replace(prefetched=self.f.prefetch(ops, c)) for c in calls)
+        started = (c.awaiting(self.f.prefetch(ops, c)) for c in calls)
         upcoming = next(started, None)
         for _, tokens in chunks:
             # The next chunk's keys travel, if they must, while this one is attended.
@@ -111,7 +111,7 @@ def _with_wide_gradients(call: Call, chunks: Sequence[Chunk]) -> Iterator[Call]:
     matrices = [] if weights is None else [x.to(wide(dtype)) for x in (weights.uk, weights.uv)]
     for batch, tokens in chunks:
         own = Weights(*(x.to(dtype) for x in matrices)) if matrices else None
-        yield Call(Query(*(part.to(dtype) for part in q.rows(tokens))), call.cache, batch, own)
+        yield call.on(batch).with_inputs(Query(*(part.to(dtype) for part in q.rows(tokens))), own)
 
 
 def _passes(chunk: Sequence[Span]) -> Iterator[list[Span]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from funcmla.core import checks
 from funcmla.core.batch import UNSHARDED, Batch, select
-from funcmla.core.cache import Cache
+from funcmla.core.cache import with_pages
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.groups import Group, as_group
@@ -58,7 +58,7 @@ class MovingStates(Dcp):
         if not call.out_shape[0]:
             return ops.finish(empty_state(call.out_shape, dtype, call.device), carry, dtype)
         if self.sharded_heads:
-            call = call._replace(q=self._all_heads(ops, call.q))
+            call = call.with_inputs(self._all_heads(ops, call.q), call.weights)
         local = self.f.run(ops, call, None, dtype)
         _refuse_gradients(*local)
         if self.sharded_heads:
@@ -90,7 +90,7 @@ class MovingKeys(Dcp):
             )
         received = _exchange(call.batch)[1]
         check_gather(call.cache, received)
-        self.f.check(ops, call._replace(batch=received))
+        self.f.check(ops, call.on(received))
 
     def prefetch(self, ops: Primitives, call: Call) -> Callable[[], Tensor]:
         rows = ops.gather(call.cache, _exchange(call.batch)[0], None).rows
@@ -104,7 +104,7 @@ class MovingKeys(Dcp):
         # Each run of `interleave` keys is a page, and runs alternate between the ranks.
         width = cache.pages.shape[2]
         runs = rows.numel() // (shard.interleave * width)
-        whole: Cache = replace(cache, pages=rows.view(runs, shard.interleave, width))
+        whole = with_pages(cache, rows.view(runs, shard.interleave, width))
         order = torch.arange(runs, dtype=torch.int32, device=call.device)
         order = order.view(shard.world, runs // shard.world).T.flatten()
         batch = replace(
@@ -112,7 +112,7 @@ class MovingKeys(Dcp):
             block_table=order.expand(call.batch._lengths.total, runs),
             first_head=call.batch.first_head + self.sharded_heads * shard.rank * call.out_shape[1],
         )
-        return self.f.run(ops, Call(call.q, whole, batch, call.weights), carry, dtype)
+        return self.f.run(ops, call.over(whole, batch), carry, dtype)
 
 
 def _exchange(batch: Batch) -> tuple[Batch, Batch]:

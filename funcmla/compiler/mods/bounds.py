@@ -183,7 +183,7 @@ def source(mask: Node, reads_tensors: bool) -> str | None:
     """
     bounder = _Bounder(reads_tensors)
     found = bounder.bound(mask)
-    if found[:2] == _PERHAPS[:2]:
+    if (found.low, found.high) == (_PERHAPS.low, _PERHAPS.high):
         return None
     doubted = bounder.negated(Interval(bounder.trusted, bounder.trusted)).low
     result = f"{bounder.both(found.low, bounder.trusted)}, {bounder.either(found.high, doubted)}"

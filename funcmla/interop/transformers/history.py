@@ -1,7 +1,7 @@
 """Every layer's pages, under one page table."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from funcmla.compiler.operations import append, gather
-from funcmla.core.cache import Cache
+from funcmla.core.cache import Cache, with_pages
 from funcmla.core.lengths import upload
 from funcmla.interop.transformers.step import Step
 from funcmla.interop.transformers.table import Copies, Mask, PageTable
@@ -92,4 +92,4 @@ def _writable(cache: Cache, pool_size: int, like: Tensor) -> Cache:
         pages = torch.nn.functional.pad(pages, (0, 0, 0, 0, 0, pool_size - len(pages)))
     elif pages.is_inference() and not torch.is_inference_mode_enabled():
         pages = pages.clone()
-    return cache if pages is cache.pages else replace(cache, pages=pages)
+    return cache if pages is cache.pages else with_pages(cache, pages)

@@ -211,7 +211,7 @@ def paged_decode(
 
 def refusal(call: Decode) -> str | None:
     """Why these kernels cannot take the call, if they cannot."""
-    pages, latent, rope = call.cache[:3]
+    pages, latent, rope = call.cache.pages, call.cache.latent, call.cache.rope
     if call.q_latent.dtype not in (torch.bfloat16, torch.float16):
         return "the queries are not bfloat16 or float16"
     if call.cache.format and pages.dtype != torch.float8_e4m3fn:
@@ -239,7 +239,7 @@ def _describe_queries(q: Tensor, columns: int) -> Any:
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:
     if call.cache.format:
         return decode_float8.attend(launch, target, call)
-    pages, latent = call.cache[:2]
+    pages, latent = call.cache.pages, call.cache.latent
     arguments = {
         "q_latent": _describe_queries(call.q_latent, latent // 2),
         "q_rope": _describe_queries(call.q_rope, 64),

@@ -272,7 +272,8 @@ def refusal(call: Prefill) -> str | None:
         return "the queries are not bfloat16 or float16"
     if not all(_shape(call)):
         return "no tile of these widths fits"
-    return None if all(map(describable, call[:5])) else "the rows are not aligned to 16 bytes"
+    rows = call.q_content, call.q_rope, call.k_content, call.k_rope, call.value
+    return None if all(map(describable, rows)) else "the rows are not aligned to 16 bytes"
 
 
 def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Tensor]:

@@ -133,11 +133,10 @@ def tile_for(
 def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Tensor]:
     content, rope = widths = _cheapest_split(call.q_content.shape[2], call.q_rope.shape[2])
     if rope != call.q_rope.shape[2]:
-        parts = (*call.q_content.split(widths, -1), *call.k_content.split(widths, -1))
-        call = Prefill(*parts, *call[4:])  # type: ignore[call-arg]
-    tile = tile_for(
-        target, content, rope, call.value.shape[2], call.value.element_size(), aligned(*call[2:5])
-    )
+        q, k = call.q_content.split(widths, -1), call.k_content.split(widths, -1)
+        call = call._replace(q_content=q[0], q_rope=q[1], k_content=k[0], k_rope=k[1])
+    rows_aligned = aligned(call.k_content, call.k_rope, call.value)
+    tile = tile_for(target, content, rope, call.value.shape[2], call.value.itemsize, rows_aligned)
     assert tile is not None
     arguments, state = shared_arguments(launch, call, tile.rows)
     arguments |= {
