@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from funcmla.core.modes import is_followed
 from funcmla.core.paging import check_gather
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Query
+from funcmla.core.shard import Shard
 from funcmla.core.state import State, empty_state
 
 
@@ -118,8 +120,8 @@ class MovingKeys(Dcp):
 def _exchange(batch: Batch) -> tuple[Batch, Batch]:
     """The keys that this rank sends, and the unsharded batch over what all the ranks send.
 
-    Every key range starts on a whole turn of the ranks, because `chunked` allows no other plan.
-    Padded to end on one, the ranges are equally long on all ranks and follow each other.
+    A key range must start on a multiple of world × interleave. Padded to end on one too, the
+    ranges are equally long on all ranks and follow each other.
     """
 
     def derive() -> tuple[Batch, Batch]:
@@ -127,12 +129,24 @@ def _exchange(batch: Batch) -> tuple[Batch, Batch]:
         assert isinstance(given, HostLengths)
         wanted = select(batch, given.query_lens > 0)._lengths
         assert isinstance(wanted, HostLengths)
+        _check_starts(wanted, batch.shard)
         sent = replace(wanted, padded=True)
         origins = wanted.key_from - sent.key_starts(batch.shard)[:-1] * batch.shard.world
         received = replace(batch, shard=UNSHARDED, _lengths=replace(wanted, origins=origins))
         return replace(batch, _lengths=sent), received
 
     return memoised(batch, "exchange", derive)
+
+
+def _check_starts(lengths: HostLengths, shard: Shard) -> None:
+    """Raises for a key range of which the ranks would send messages of different sizes."""
+    cycle = shard.world * shard.interleave
+    if len(stray := np.flatnonzero(lengths.key_from % cycle)):
+        raise ValueError(
+            f'move="keys" needs key ranges that start on a multiple of world={shard.world} × '
+            f"interleave={shard.interleave} = {cycle}, but that of request "
+            f'{lengths.first + stray[0]} starts at {lengths.key_from[stray[0]]}; use move="states"'
+        )
 
 
 def _pack(states: State) -> Tensor:

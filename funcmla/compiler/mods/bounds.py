@@ -167,7 +167,8 @@ class _Bounder:
         if divisor.extent[0] <= 0:
             self.trusted = self.both(self.trusted, self.let(f"{by} > 0"))
             by = self.let(f"tl.maximum({by}, 1)")
-        first, last = (self.let(f"floor_divide({end}, {by})") for end in dividend[:2])
+        ends = dividend.low, dividend.high
+        first, last = (self.let(f"floor_divide({end}, {by})") for end in ends)
         if op == "floor_divide":
             return first, last
         template = f"tl.where({first} == {last}, {{}} - {first} * {by}, {{}})"

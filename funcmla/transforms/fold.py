@@ -1,0 +1,131 @@
+"""Merging the states of several calls, each over its own keys. Planners say which calls."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from funcmla.core.batch import Batch, idle, narrow, send_together
+from funcmla.core.call import Call
+from funcmla.core.expression import Expression
+from funcmla.core.lengths import HostLengths
+from funcmla.core.modes import is_followed
+from funcmla.core.plan import Span
+from funcmla.core.primitives import Primitives
+from funcmla.core.scoring import Query
+from funcmla.core.state import State, empty_state, rows_of, wide
+from funcmla.core.weights import Weights
+
+NO_TOKENS = slice(0, 0)
+
+
+class Task(NamedTuple):
+    """`f` attends some of a call's `tokens` over the keys that `batch` has in range."""
+
+    f: Expression
+    batch: Batch
+    tokens: slice
+
+
+class Fold(Expression):
+    """Carries one state through its tasks, in float32 or wider, and rounds it once."""
+
+    @abstractmethod
+    def tasks(self, call: Call) -> Sequence[Task]:
+        """Returns one task or more, which between them show each token each of its keys once.
+
+        A task with `NO_TOKENS` is checked but not run.
+        """
+
+    def check(self, ops: Primitives, call: Call) -> None:
+        for task in self.tasks(call):
+            task.f.check(ops, call.on(task.batch))
+
+    def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
+        planned, every_token, state = self.tasks(call), slice(0, call.out_shape[0]), carry
+        tasks = [task for task in planned if task.tokens != NO_TOKENS]
+        calls: Iterator[Call] = (call.narrowed(task.batch, task.tokens) for task in tasks)
+        if len(tasks) != 1 and torch.is_grad_enabled() and is_followed(*call.tensors()):
+            if not every_token.stop:
+                # Zeros made here would have no link to the arguments, and `backward` would raise.
+                return planned[0].f.run(ops, call.on(idle(call.batch)), carry, dtype)
+            calls = _with_wide_gradients(call, tasks)
+        pairs = zip(tasks, calls, strict=True)
+        started = (own.awaiting(task.f.prefetch(ops, own)) for task, own in pairs)
+        upcoming = next(started, None)
+        for f, _, tokens in tasks:
+            # The next task's keys travel, if they must, while this one's are attended.
+            current = upcoming
+            assert current is not None
+            upcoming = next(started, None)
+            if tokens == every_token:
+                # The state is replaced whole, so the first needs no zeros and the last no cast.
+                state = f.run(ops, current, state, wide(dtype) if upcoming else dtype)
+            else:
+                state = state or empty_state(call.out_shape, wide(dtype), call.device)
+                state = _fold_in(ops, f, current, state, tokens)
+        return ops.finish(state or empty_state(call.out_shape, dtype, call.device), None, dtype)
+
+
+def _fold_in(ops: Primitives, f: Expression, call: Call, state: State, tokens: slice) -> State:
+    """Returns `state` with the state of `call` merged into its rows `tokens`."""
+    before = rows_of(state, tokens)
+    after = f.run(ops, call, before, state.out.dtype)
+    if after is before:
+        return state
+    if is_followed(*after):
+        pairs = zip(state, after, strict=True)
+        return State(*(old.slice_scatter(new, 0, tokens.start, tokens.stop) for old, new in pairs))
+    before.out.copy_(after.out)
+    before.lse.copy_(after.lse)
+    return state
+
+
+def _with_wide_gradients(call: Call, tasks: Sequence[Task]) -> Iterator[Call]:
+    """Yields each task's call.
+
+    Autograd sums the tasks' gradients in the dtype of the tensor that they share. So they share a
+    wide copy of the queries and weights, which narrows back exactly.
+    """
+    dtype, weights = call.dtype, call.weights
+    q = Query(*(part.to(wide(dtype)) for part in call.q))
+    matrices = [] if weights is None else [x.to(wide(dtype)) for x in (weights.uk, weights.uv)]
+    for _, batch, tokens in tasks:
+        own = Weights(*(x.to(dtype) for x in matrices)) if matrices else None
+        yield call.on(batch).with_inputs(Query(*(part.to(dtype) for part in q.rows(tokens))), own)
+
+
+def batches_of(
+    batch: Batch, lengths: HostLengths, plan: Sequence[Sequence[Span]]
+) -> list[tuple[Batch, slice]]:
+    """Returns a task's batch and tokens for each list of spans.
+
+    A list is sorted and not empty, has a span a request at most, and counts from each request's
+    first key in range. Requests between its spans keep their tokens, so the queries are a view.
+    """
+    if not plan:
+        return []
+    windows = [
+        slice(spans[0].request - lengths.first, spans[-1].request - lengths.first + 1)
+        for spans in plan
+    ]
+    # All the windows' key ranges are worked out at once, laid end to end.
+    key_from = np.concatenate([lengths.key_from[window] for window in windows])
+    key_to = key_from.copy()
+    bounds = list(accumulate((window.stop - window.start for window in windows), initial=0))
+    numbers = np.fromiter(chain.from_iterable(chain.from_iterable(plan)), np.int64)
+    requests, starts, stops = numbers.reshape(-1, 3).T
+    shifts = [at - spans[0].request for at, spans in zip(bounds, plan, strict=False)]
+    places = requests + np.repeat(shifts, [len(spans) for spans in plan])
+    key_from[places] += starts
+    key_to[places] += stops
+    found = []
+    for window, (at, end) in zip(windows, pairwise(bounds), strict=True):
+        part = narrow(batch, window, lengths.query_lens[window], key_from[at:end], key_to[at:end])
+        tokens = slice(lengths.starts.item(window.start), lengths.starts.item(window.stop))
+        found.append((part, tokens))
+    send_together([part for part, _ in found])
+    return found
