@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import funcmla as fm
 from funcmla.compiler.mods.narrowing import without_hidden_keys
 from funcmla.compiler.mods.tracing import trace
+from funcmla.core.batch import on_host
 from funcmla.testing import assert_equal_states, strategies
 from properties.settings import everywhere
 
@@ -69,7 +70,7 @@ def test_with_sharded_heads_mods_count_heads_across_the_group(
 def test_no_key_that_a_mask_shows_is_left_out(mask, lengths):
     batch = fm.host_batch(*lengths, [[]] * len(lengths[0]))
     graph = trace(mask, False, torch.device("cpu")).result
-    kept = without_hidden_keys(batch, graph, heads=3)._lengths
+    kept = on_host(without_hidden_keys(batch, graph, heads=3))
     for request, (new, length) in enumerate(zip(*lengths, strict=True)):
         head, key = torch.arange(3)[:, None, None], torch.arange(length)[None, None]
         shown = mask(head[:1] + request, head, key[..., length - new :].mT, key)

@@ -10,10 +10,10 @@ from torch import Tensor
 from funcmla.compiler import hopper, records
 from funcmla.compiler.mods.binding import NO_MODS, Mods, bind
 from funcmla.compiler.mods.narrowing import without_hidden_keys
-from funcmla.core.batch import Batch
+from funcmla.core.batch import Batch, request_window
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call
-from funcmla.core.lengths import memo_of
+from funcmla.core.memo import REPLAY, memo_of
 from funcmla.core.modes import is_followed
 from funcmla.core.paging import Gathered, key_count, key_start
 from funcmla.core.primitives import Primitives
@@ -162,7 +162,7 @@ class KernelPrimitives(Primitives):
         """None if there is nothing to attend. What this reads, `_replayed` has in its key."""
         q, cache, batch = call.q, call.cache, call.batch
         (tokens, heads, _), table = q.content.shape, records.table(cache, batch)
-        if not (tokens and table.capacity and batch._lengths.count):
+        if not (tokens and table.capacity and request_window(batch)):
             return None
         return Decode(
             *q,
@@ -183,6 +183,7 @@ class KernelPrimitives(Primitives):
         pages, (number, pointer) = cache.pages, records.scale(cache)
         captured = () if mods is NO_MODS else mods.tensors
         key = (
+            REPLAY,
             self,
             self.target,
             hopper.times_given_up(),

@@ -8,7 +8,7 @@ from funcmla.compiler.recorder import Recorder
 from funcmla.core import checks
 from funcmla.core.attention import attention
 from funcmla.core.call import Call
-from funcmla.core.lengths import memo_of
+from funcmla.core.memo import PASSED, memo_of
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import MaskMod, ScoreMod
 from funcmla.core.state import State
@@ -30,9 +30,9 @@ class WholeCache(Jit):
         # All that `mla`'s parts check, which the layers of a step have in common.
         shapes = call.cache.pages.shape, weights.uk.shape, weights.uv.shape
         facts, memo = (self, ops, call.q.content.dtype, shapes), memo_of(call.batch)
-        if memo.get("passed") != facts:
+        if memo.get(PASSED) != facts:
             self.f.check(ops, call)
-            memo["passed"] = facts
+            memo[PASSED] = facts
         return self.f.run_checked(ops, call)
 
     def _interpreter(self, ops: Primitives, call: Call) -> Primitives:

@@ -12,12 +12,11 @@ from torch.utils._pytree import tree_leaves
 from funcmla.compiler.backends import InTorch, choose
 from funcmla.compiler.lowered import Lowered, Step
 from funcmla.compiler.meta import PeakMemory, on_meta
-from funcmla.core.batch import Batch
+from funcmla.core.batch import Batch, on_host, token_count
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call
 from funcmla.core.expression import Expression
 from funcmla.core.groups import Group
-from funcmla.core.lengths import HostLengths
 from funcmla.core.paging import Gathered, capacity, key_count
 from funcmla.core.primitives import TORCH, Primitives, name_of
 from funcmla.core.scoring import Keys, Scoring
@@ -178,15 +177,15 @@ def _cache_bytes(cache: Cache, batch: Batch) -> int:
 
 
 def _keys(cache: Cache, batch: Batch) -> str:
-    bound = "" if isinstance(batch._lengths, HostLengths) else "at most "
+    bound = "" if on_host(batch) else "at most "
     return f"{bound}{key_count(cache, batch)} keys"
 
 
 def _pairs(call: Call, causal: bool) -> int:
     """How many pairs of a query and a key are scored: the most, if the host cannot know."""
-    batch, lengths = call.batch, call.batch._lengths
-    if not isinstance(lengths, HostLengths):
-        return lengths.tokens * capacity(call.cache, batch)
+    batch, lengths = call.batch, on_host(call.batch)
+    if lengths is None:
+        return token_count(batch) * capacity(call.cache, batch)
     pairs = 0
     columns = lengths.query_lens, lengths.seq_lens, lengths.key_from, lengths.key_to
     for new, length, start, stop in zip(*(column.tolist() for column in columns), strict=True):

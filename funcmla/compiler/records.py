@@ -4,9 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcmla.core.batch import Batch, ranges
+from funcmla.core.batch import (
+    Batch,
+    max_query_len,
+    on_host,
+    ranges,
+    ranges_are_copies,
+    request_window,
+    token_count,
+)
 from funcmla.core.cache import Cache
-from funcmla.core.lengths import DeviceLengths, HostLengths, memo_of
+from funcmla.core.memo import REQUESTS, TABLE, memo_of
 from funcmla.core.paging import capacity
 from funcmla.kernels.arguments import Paged, Requests, Scale, Table
 from funcmla.kernels.targets import Target
@@ -35,19 +43,16 @@ def scale(cache: Cache) -> Scale:
 
 
 def requests(batch: Batch, heads: int = 1, causal: bool = True) -> Requests:
-    memo, key = memo_of(batch), ("requests", heads, causal)
+    memo, key = memo_of(batch), (REQUESTS, heads, causal)
     if (record := memo.get(key)) is None:
-        record, lengths = _requests(batch, heads, causal), batch._lengths
-        # Strided lengths on the device were copied, and a copy would miss their later values.
-        if not isinstance(lengths, DeviceLengths) or (
-            record.query_start is lengths.query_start and record.seq_lens is lengths.seq_lens
-        ):
+        record = _requests(batch, heads, causal)
+        if not ranges_are_copies(batch):
             memo[key] = record
     return record
 
 
 def _requests(batch: Batch, heads: int, causal: bool) -> Requests:
-    found, lengths, shard = ranges(batch), batch._lengths, batch.shard
+    found, shard = ranges(batch), batch.shard
     return Requests(
         query_start=found.query_start,
         seq_lens=found.seq_lens,
@@ -56,8 +61,8 @@ def _requests(batch: Batch, heads: int, causal: bool) -> Requests:
         key_to=found.key_to,
         origin=found.seq_lens if found.origin is None else found.origin,
         narrowed=int(found.key_from is not None),
-        size=lengths.count,
-        tokens=lengths.tokens,
+        size=len(request_window(batch)),
+        tokens=token_count(batch),
         heads=heads,
         causal=int(causal),
         shard=(shard.rank, shard.world, shard.interleave) if shard.world > 1 else None,
@@ -71,11 +76,11 @@ def varlen_requests(query_start: Tensor, tokens: int, heads: int, causal: bool) 
 
 def table(cache: Cache, batch: Batch) -> Table:
     pages, page_size, _ = cache.pages.shape
-    memo, key = memo_of(batch), ("table", pages, page_size)
+    memo, key = memo_of(batch), (TABLE, pages, page_size)
     if (record := memo.get(key)) is None:
         given = batch.block_table
         entries = given if given.stride(1) == 1 else given.contiguous()
-        first_row, reach = batch._lengths.first, capacity(cache, batch)
+        first_row, reach = request_window(batch).start, capacity(cache, batch)
         record = Table(entries, entries.stride(0), first_row, pages, reach)
         if entries is given:
             memo[key] = record
@@ -84,13 +89,12 @@ def table(cache: Cache, batch: Batch) -> Table:
 
 def most_keys(cache: Cache, batch: Batch) -> int:
     """That a gather gives one request."""
-    if isinstance(lengths := batch._lengths, HostLengths):
+    if lengths := on_host(batch):
         return int(np.diff(lengths.key_starts(batch.shard)).max())
     return capacity(cache, batch)
 
 
 def typical_query_len(batch: Batch) -> int:
-    lengths = batch._lengths
-    if isinstance(lengths, HostLengths):
+    if lengths := on_host(batch):
         return -(-lengths.tokens // max(lengths.active, 1))
-    return min(-(-lengths.tokens // max(lengths.count, 1)), lengths.max_query_len)
+    return min(-(-token_count(batch) // max(len(request_window(batch)), 1)), max_query_len(batch))

@@ -12,16 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.lengths import (
-    DeviceLengths,
-    HostLengths,
-    Integers,
-    Ranges,
-    memoised,
-    outliving_the_call,
-    send_ranges,
-)
-from funcmla.core.modes import outside_the_graph, untracked
+from funcmla.core.lengths import DeviceLengths, HostLengths, Integers, Ranges, send_ranges
+from funcmla.core.memo import IDLE, LOCATED, memoised
+from funcmla.core.modes import outliving_the_call, outside_the_graph, untracked
 from funcmla.core.pytree import describe, node
 from funcmla.core.shard import Shard
 
@@ -86,8 +79,7 @@ class Batch:
             request = (request + lengths.first).masked_fill(padding, -1)
             return request, position.clamp(min=-1).masked_fill(padding, -1)
 
-        on_host = isinstance(self._lengths, HostLengths)
-        return memoised(self, "locate", locate) if on_host else locate()
+        return memoised(self, LOCATED, locate) if on_host(self) else locate()
 
     def __repr__(self) -> str:
         lengths = self._lengths
@@ -203,6 +195,38 @@ def _checked_table(value: object, requests: int, dtypes: Sequence[torch.dtype]) 
     return table
 
 
+def on_host(batch: Batch) -> HostLengths | None:
+    """Returns the lengths of a `host_batch`, or None for a `device_batch`."""
+    lengths = batch._lengths
+    return lengths if isinstance(lengths, HostLengths) else None
+
+
+def token_count(batch: Batch) -> int:
+    return batch._lengths.tokens
+
+
+def request_window(batch: Batch) -> range:
+    """Returns the caller's numbers for the requests that a narrowed batch still spans."""
+    lengths = batch._lengths
+    return range(lengths.first, lengths.first + lengths.count)
+
+
+def max_query_len(batch: Batch) -> int:
+    return batch._lengths.max_query_len
+
+
+def with_lengths(batch: Batch, lengths: HostLengths) -> Batch:
+    return Batch(batch.block_table, batch.shard, batch.first_head, lengths)
+
+
+def ranges_are_copies(batch: Batch) -> bool:
+    """Whether `ranges` copies strided device lengths, and so would miss their later values."""
+    lengths = batch._lengths
+    return isinstance(lengths, DeviceLengths) and not (
+        lengths.query_start.is_contiguous() and lengths.seq_lens.is_contiguous()
+    )
+
+
 def traced_on_host(batch: Batch) -> bool:
     """Whether `torch.compile` is about to trace host lengths, whose arrays it takes for tensors."""
     return torch.compiler.is_compiling() and isinstance(batch._lengths, HostLengths)
@@ -235,7 +259,7 @@ def narrow(
     assert isinstance(old, HostLengths)
     seq_lens, origins, first = old.seq_lens[window], old.origins[window], old.first + window.start
     new = HostLengths(query_lens, seq_lens, key_from, key_to, origins, old.total, first, old.padded)
-    return Batch(batch.block_table, batch.shard, batch.first_head, new)
+    return with_lengths(batch, new)
 
 
 def select(batch: Batch, wanted: NDArray[np.bool_]) -> Batch:
@@ -245,7 +269,7 @@ def select(batch: Batch, wanted: NDArray[np.bool_]) -> Batch:
     (kept,) = wanted.nonzero()
     if len(kept) == old.count > 0:
         # It shares the uploads. `batch` itself, memoised on itself, would wait for the collector.
-        return Batch(batch.block_table, batch.shard, batch.first_head, old)
+        return with_lengths(batch, old)
     window = slice(kept.item(0), kept.item(-1) + 1) if len(kept) else slice(0, 0)
     wanted, key_from = wanted[window], old.key_from[window]
     key_to = np.where(wanted, old.key_to[window], key_from)
@@ -254,4 +278,4 @@ def select(batch: Batch, wanted: NDArray[np.bool_]) -> Batch:
 
 def idle(batch: Batch) -> Batch:
     """The batch without any of its requests."""
-    return memoised(batch, "idle", lambda: select(batch, np.zeros(batch._lengths.count, bool)))
+    return memoised(batch, IDLE, lambda: select(batch, np.zeros(batch._lengths.count, bool)))

@@ -1,10 +1,9 @@
 """A batch's lengths and key ranges, known on the host or living on a device. Internal."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,12 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import register_pytree_node
 
+from funcmla.core.modes import outliving_the_call
 from funcmla.core.pytree import node
 from funcmla.core.shard import Shard
 
-T = TypeVar("T")
 Integers = NDArray[np.int64]
-_MISSING = object()
 
 
 class Ranges(NamedTuple):
@@ -29,34 +27,6 @@ class Ranges(NamedTuple):
     key_to: Tensor
     origin: Tensor | None  # the local key at which each table row begins; None: key 0
     key_start: Tensor | None  # where each request's local keys begin once packed, if known
-
-
-def outliving_the_call() -> AbstractContextManager[None]:
-    """Tensors made here are tied to neither inference mode nor a `torch.func` transform."""
-    tied = torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active()
-    return _untied() if tied else nullcontext()
-
-
-@contextmanager
-def _untied() -> Iterator[None]:
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():
-        yield
-
-
-def memo_of(owner: object) -> dict[Hashable, Any]:
-    """What has been worked out for an immutable value. It is freed with that value."""
-    memo: dict[Hashable, Any] = owner.__dict__.setdefault("_memo", {})
-    return memo
-
-
-def memoised(owner: object, key: Hashable, make: Callable[[], T]) -> T:
-    """`make()`, computed once for this owner."""
-    memo = memo_of(owner)
-    found: T = memo.get(key, _MISSING)
-    if found is _MISSING:
-        with outliving_the_call():
-            found = memo.setdefault(key, make())
-    return found
 
 
 def upload(values: Tensor, device: torch.device) -> Tensor:

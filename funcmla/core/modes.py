@@ -38,6 +38,18 @@ def with_autograd() -> Iterator[None]:
         yield
 
 
+def outliving_the_call() -> AbstractContextManager[None]:
+    """Tensors made here are tied to neither inference mode nor a `torch.func` transform."""
+    tied = torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active()
+    return _untied() if tied else nullcontext()
+
+
+@contextmanager
+def _untied() -> Iterator[None]:
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        yield
+
+
 def untracked(indices: Tensor) -> Tensor:
     """Integers without the wrappers that `torch.func.grad` and `jvp` put on every tensor."""
     while torch._C._functorch.is_gradtrackingtensor(indices):

@@ -10,7 +10,8 @@ from torch import Tensor
 from funcmla.core import checks
 from funcmla.core.batch import Batch, ranges, traced_on_host
 from funcmla.core.cache import Cache, decode, encode, stored, with_pages
-from funcmla.core.lengths import HostLengths, memoised, upload
+from funcmla.core.lengths import HostLengths, upload
+from funcmla.core.memo import FITS, UPLOADED, memoised
 from funcmla.core.modes import is_vmapped, outside_the_graph
 from funcmla.core.pytree import describe
 
@@ -53,10 +54,12 @@ def bound_to(cache: Cache, batch: Batch) -> Batch:
     table, pages = batch.block_table, cache.pages
     if isinstance(batch._lengths, HostLengths):
         count, page_size, _ = pages.shape
-        memoised(batch, ("fits", count, page_size), lambda: _check_table(batch, page_size, count))
+        memoised(batch, (FITS, count, page_size), lambda: _check_table(batch, page_size, count))
         if table.is_cpu and not pages.is_cpu:
             return memoised(
-                batch, pages.device, lambda: replace(batch, block_table=upload(table, pages.device))
+                batch,
+                (UPLOADED, pages.device),
+                lambda: replace(batch, block_table=upload(table, pages.device)),
             )
     checks.same_device("block_table", table, "cache.pages", pages)
     return batch

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.lengths import outliving_the_call
+from funcmla.core.modes import outliving_the_call
 from funcmla.core.state import wide
 
 

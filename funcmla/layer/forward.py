@@ -7,11 +7,10 @@ from torch.nn.functional import linear, rms_norm
 
 from funcmla.compiler.operations import append
 from funcmla.core import checks
-from funcmla.core.batch import Batch
+from funcmla.core.batch import Batch, on_host
 from funcmla.core.cache import Cache, check_operand
 from funcmla.core.call import checked_call
 from funcmla.core.expression import AttentionFunction, as_expression
-from funcmla.core.lengths import DeviceLengths
 from funcmla.core.modes import without_autocast
 from funcmla.core.primitives import TORCH
 from funcmla.core.rope import cos_and_sin, turn
@@ -43,7 +42,7 @@ def mla_layer(
     attention = config._attend if attend is None else as_expression("attend", attend)
     positions = positions_of(hidden.shape[0], cache, batch)
     with without_autocast(hidden.device):
-        if isinstance(batch._lengths, DeviceLengths):
+        if on_host(batch) is None:
             # Padding may hold NaN, which even a zero gradient would carry into the parameters'.
             hidden = torch.where(positions[:, None] < 0, 0, hidden)
         rotation = cos_and_sin(config.rope, positions, hidden.dtype)

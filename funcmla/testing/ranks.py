@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.batch import Batch, host_batch
+from funcmla.core.batch import Batch, host_batch, on_host
 from funcmla.core.cache import Cache, stored, with_pages
 from funcmla.core.groups import Group, Wait
-from funcmla.core.lengths import HostLengths
 from funcmla.core.paging import bound_to, read_rows
 from funcmla.core.shard import Shard
 
@@ -130,7 +129,7 @@ def shard_cache(
     """
     batch = bound_to(cache, batch)
     shards = [Shard(rank, world, interleave) for rank in range(checks.integer("world", world, 1))]
-    if not isinstance(lengths := batch._lengths, HostLengths) or batch.shard.world > 1:
+    if (lengths := on_host(batch)) is None or batch.shard.world > 1:
         raise ValueError(f"batch must be an unsharded host_batch, got {batch}")
     query_lens, seq_lens = lengths.query_lens.tolist(), lengths.seq_lens.tolist()
     needed = [-(-shards[0].local_len(n) // cache.page_size) for n in seq_lens]

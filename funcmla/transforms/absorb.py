@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from funcmla.core.batch import on_host
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
-from funcmla.core.lengths import DeviceLengths
 from funcmla.core.modes import is_followed
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Query
@@ -32,8 +32,8 @@ class Absorb(Expression):
         q, batch, weights = call.q, call.batch, call.weights
         if weights is None:
             return self.f.run(ops, call, carry, dtype)
-        content, padded = q.content, type(batch._lengths) is DeviceLengths
-        if padded and torch.is_grad_enabled() and is_followed(weights.uk):
+        content = q.content
+        if torch.is_grad_enabled() and not on_host(batch) and is_followed(weights.uk):
             # Padding may hold NaN, which would reach `uk`'s gradient even at a weight of zero.
             content = content.masked_fill(batch.positions[:, None, None] < 0, 0)
         absorbed = Query(ops.project(content, weights.uk, call.dtype), q.rope)

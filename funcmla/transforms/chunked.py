@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from funcmla.core import checks
-from funcmla.core.batch import Batch, idle
+from funcmla.core.batch import Batch, idle, on_host
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
-from funcmla.core.lengths import HostLengths, memoised
+from funcmla.core.lengths import HostLengths
+from funcmla.core.memo import CHUNKS, memoised
 from funcmla.core.plan import Plan, Span, alignment, check_plan, plan_chunks
 from funcmla.transforms.fold import NO_TOKENS, Fold, Task, batches_of
 
@@ -29,7 +30,7 @@ class Chunked(Fold):
 
     def _chunks(self, call: Call) -> list[tuple[Batch, slice]]:
         batch, page_size = call.batch, call.cache.page_size
-        if not isinstance(lengths := batch._lengths, HostLengths):
+        if (lengths := on_host(batch)) is None:
             raise ValueError(
                 "chunked plans on the host, but batch is a device_batch; use host_batch, "
                 "or absorb(f), which reads the pages in place"
@@ -39,7 +40,7 @@ class Chunked(Fold):
             plan = self._plan(batch, lengths, page_size)
             return batches_of(batch, lengths, plan)
 
-        return memoised(batch, ("chunks", self.max_keys, self.planner, page_size), cut)
+        return memoised(batch, (CHUNKS, self.max_keys, self.planner, page_size), cut)
 
     def _plan(self, batch: Batch, lengths: HostLengths, page_size: int) -> Sequence[Sequence[Span]]:
         """Returns each task's spans. They count from the first key in range, which is aligned."""

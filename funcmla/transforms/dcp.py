@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.batch import UNSHARDED, Batch, select
+from funcmla.core.batch import UNSHARDED, Batch, on_host, select, with_lengths
 from funcmla.core.cache import with_pages
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.groups import Group, as_group
-from funcmla.core.lengths import HostLengths, memoised
+from funcmla.core.lengths import HostLengths
+from funcmla.core.memo import EXCHANGE, memoised
 from funcmla.core.modes import is_followed
 from funcmla.core.paging import check_gather
 from funcmla.core.primitives import Primitives
@@ -85,7 +86,7 @@ class MovingKeys(Dcp):
 
     def check(self, ops: Primitives, call: Call) -> None:
         super().check(ops, call)
-        if not isinstance(call.batch._lengths, HostLengths):
+        if not on_host(call.batch):
             raise ValueError(
                 'move="keys" sizes its messages on the host, but batch is a device_batch; '
                 'use host_batch, or move="states"'
@@ -111,7 +112,7 @@ class MovingKeys(Dcp):
         order = order.view(shard.world, runs // shard.world).T.flatten()
         batch = replace(
             _exchange(call.batch)[1],
-            block_table=order.expand(call.batch._lengths.total, runs),
+            block_table=order.expand(call.batch.block_table.shape[0], runs),
             first_head=call.batch.first_head + self.sharded_heads * shard.rank * call.out_shape[1],
         )
         return self.f.run(ops, call.over(whole, batch), carry, dtype)
@@ -125,17 +126,17 @@ def _exchange(batch: Batch) -> tuple[Batch, Batch]:
     """
 
     def derive() -> tuple[Batch, Batch]:
-        given = batch._lengths
-        assert isinstance(given, HostLengths)
-        wanted = select(batch, given.query_lens > 0)._lengths
-        assert isinstance(wanted, HostLengths)
+        given = on_host(batch)
+        assert given is not None
+        wanted = on_host(select(batch, given.query_lens > 0))
+        assert wanted is not None
         _check_starts(wanted, batch.shard)
         sent = replace(wanted, padded=True)
         origins = wanted.key_from - sent.key_starts(batch.shard)[:-1] * batch.shard.world
-        received = replace(batch, shard=UNSHARDED, _lengths=replace(wanted, origins=origins))
-        return replace(batch, _lengths=sent), received
+        received = with_lengths(batch, replace(wanted, origins=origins))
+        return with_lengths(batch, sent), replace(received, shard=UNSHARDED)
 
-    return memoised(batch, "exchange", derive)
+    return memoised(batch, EXCHANGE, derive)
 
 
 def _check_starts(lengths: HostLengths, shard: Shard) -> None:

@@ -9,10 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from funcmla.core.batch import Batch, idle, select
+from funcmla.core.batch import Batch, idle, on_host, select, token_count
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
-from funcmla.core.lengths import HostLengths, memoised, upload
+from funcmla.core.lengths import HostLengths, upload
+from funcmla.core.memo import SPLIT, memoised
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import concatenate
 from funcmla.core.state import State, rows_of
@@ -72,11 +73,11 @@ class Route(Expression):
 
     def _split(self, call: Call) -> Split | None:
         batch, weights = call.batch, call.weights
-        if weights is None or not isinstance(lengths := batch._lengths, HostLengths):
+        if weights is None or (lengths := on_host(batch)) is None:
             return None
         (heads, nope, latent), rope = weights.uk.shape, call.cache.rope_dim
         rule = self.rule or AbsorbingIsCheaper(heads, latent, rope, nope, weights.uv.shape[1])
-        return memoised(batch, ("route", rule), lambda: _split(batch, lengths, rule))
+        return memoised(batch, (SPLIT, rule), lambda: _split(batch, lengths, rule))
 
     def __repr__(self) -> str:
         return spell("route", self.absorbed, self.expanded, rule=self.rule)
@@ -113,7 +114,7 @@ def _split(batch: Batch, lengths: HostLengths, rule: Rule | AbsorbingIsCheaper) 
     np.concatenate([mask.nonzero()[0] for mask in masks], out=taken)
     order[taken] = np.arange(lengths.tokens)
     sent = upload(torch.from_numpy(indices), batch.block_table.device)
-    for i, tokens in enumerate(sent[0].split([side.batch._lengths.tokens for side in sides])):
+    for i, tokens in enumerate(sent[0].split([token_count(side.batch) for side in sides])):
         run = reach[sides[i].absorbed]
         if run.stop - run.start > len(tokens):
             sides[i] = sides[i]._replace(tokens=tokens)

@@ -11,7 +11,7 @@ from funcmla.compiler.mods import bounds, values
 from funcmla.compiler.mods.graph import Node, Unsupported, in_order, inputs_of
 from funcmla.compiler.mods.reach import check_reach
 from funcmla.compiler.mods.tracing import trace
-from funcmla.core.batch import Batch
+from funcmla.core.batch import Batch, request_window
 from funcmla.core.call import Call
 from funcmla.core.modes import is_followed
 from funcmla.core.primitives import name_of
@@ -66,7 +66,8 @@ class Mods(NamedTuple):
         if self is NO_MODS:
             return requests
         captured = map(_captured, (self.mask_tensors, self.score_tensors))
-        return requests._replace(mods=ModInputs(batch._lengths.first, batch.first_head, *captured))
+        first_request = request_window(batch).start
+        return requests._replace(mods=ModInputs(first_request, batch.first_head, *captured))
 
 
 NO_MODS = Mods(generated.PLAIN_ATTENTION)

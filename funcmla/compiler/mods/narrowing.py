@@ -9,8 +9,8 @@ import numpy as np
 
 from funcmla.compiler.mods import bounds
 from funcmla.compiler.mods.graph import Node
-from funcmla.core.batch import Batch, narrow
-from funcmla.core.lengths import HostLengths, memoised
+from funcmla.core.batch import Batch, narrow, on_host
+from funcmla.core.memo import SHOWN, memoised
 
 # The host only trims whole parts of a request's keys. The kernel finds the very first and last.
 PARTS = 64
@@ -28,8 +28,8 @@ def _on_host(source: str) -> Callable[..., Any]:
 
 
 def without_hidden_keys(batch: Batch, mask: Node, heads: int) -> Batch:
-    lengths, source = batch._lengths, bounds.source(mask, reads_tensors=False)
-    if source is None or not isinstance(lengths, HostLengths) or not lengths.count:
+    lengths, source = on_host(batch), bounds.source(mask, reads_tensors=False)
+    if source is None or lengths is None or not lengths.count:
         return batch
 
     def trim() -> Batch | None:
@@ -46,4 +46,4 @@ def without_hidden_keys(batch: Batch, mask: Node, heads: int) -> Batch:
             return None  # a batch that was memoised on itself would wait for the collector
         return narrow(batch, slice(0, lengths.count), lengths.query_lens, key_from, key_to)
 
-    return memoised(batch, ("shown", source, heads), trim) or batch
+    return memoised(batch, (SHOWN, source, heads), trim) or batch

@@ -5,9 +5,9 @@ from functools import lru_cache
 from torch import Tensor
 
 from funcmla.compiler.mods.graph import Node, in_order
-from funcmla.core.batch import Batch
+from funcmla.core.batch import Batch, on_host, request_window, token_count
 from funcmla.core.call import Call
-from funcmla.core.lengths import HostLengths, memoised
+from funcmla.core.memo import GREATEST_INDICES, memoised
 
 
 @lru_cache(1024)
@@ -18,9 +18,8 @@ def _indices(graph: Node) -> list[tuple[int, int, Node]]:
 
 
 def _greatest(batch: Batch) -> dict[str, int]:
-    lengths = batch._lengths
-    if not isinstance(lengths, HostLengths):
-        return {"request": lengths.count - 1}
+    if (lengths := on_host(batch)) is None:
+        return {"request": request_window(batch).stop - 1}
     (active,) = lengths.query_lens.nonzero()
     last = int(lengths.seq_lens[active].max()) - 1
     return {"request": lengths.first + int(active[-1]), "q_pos": last, "k_pos": last}
@@ -28,9 +27,9 @@ def _greatest(batch: Batch) -> dict[str, int]:
 
 def check_reach(role: str, graph: Node, tensors: tuple[Tensor, ...], call: Call) -> None:
     batch = call.batch
-    if not (tensors and batch._lengths.tokens):
+    if not (tensors and token_count(batch)):
         return
-    greatest = memoised(batch, "greatest indices", lambda: _greatest(batch))
+    greatest = memoised(batch, GREATEST_INDICES, lambda: _greatest(batch))
     greatest = greatest | {"head": batch.first_head + call.q.content.shape[1] - 1}
     for slot, axis, index in _indices(graph):
         name = index.value if index.op == "input" else "an index"

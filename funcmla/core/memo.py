@@ -1,0 +1,63 @@
+"""What is worked out once for a batch, and then serves every layer of its step.
+
+A batch's memo is a plain dictionary, which is freed with the batch. A batch never changes, so an
+entry goes stale only as its row says. No value may refer to the batch itself, or the batch would
+wait for the garbage collector. A key is one of these constants, or a tuple that begins with one.
+
+| Key | Value | Stale |
+|---|---|---|
+| LOCATED | each token's request and position | never: host batches only |
+| IDLE | the batch without its requests | never |
+| FITS, pages, page size | None, once the table has been checked | if the table is written to |
+| UPLOADED, device | the batch with its table there | if the table is written to |
+| CHUNKS, max_keys, planner, page size | each chunk's batch and tokens | if the planner is impure |
+| SPLIT, rule | `route`'s two sides | if the rule is impure |
+| EXCHANGE | the batches that `dcp` sends and receives | never |
+| SHOWN, the mask's bounds, heads | the batch less hidden keys, or None | never |
+| GREATEST_INDICES | the greatest request and position that a mod sees | never |
+| PASSED | the facts of the last call that passed `mla`'s checks | compared at each call |
+| REQUESTS, heads, causal | the kernels' `Requests` | never: a copy of lengths is not kept |
+| TABLE, pages, page size | the kernels' `Table` | never: a copy of the table is not kept |
+| REPLAY, the launches' facts | a marker after one call, then a replay or None | checks itself |
+"""
+
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from funcmla.core.modes import outliving_the_call
+
+if TYPE_CHECKING:
+    from funcmla.core.batch import Batch
+
+T = TypeVar("T")
+
+LOCATED = "located"
+IDLE = "idle"
+FITS = "fits"
+UPLOADED = "uploaded"
+CHUNKS = "chunks"
+SPLIT = "split"
+EXCHANGE = "exchange"
+SHOWN = "shown"
+GREATEST_INDICES = "greatest indices"
+PASSED = "passed"
+REQUESTS = "requests"
+TABLE = "table"
+REPLAY = "replay"
+
+_MISSING = object()
+
+
+def memo_of(batch: "Batch") -> dict[Hashable, Any]:
+    memo: dict[Hashable, Any] = batch.__dict__.setdefault("_memo", {})
+    return memo
+
+
+def memoised(batch: "Batch", key: Hashable, make: Callable[[], T]) -> T:
+    """Returns `make()`, which is computed once for this batch and key."""
+    memo = memo_of(batch)
+    found: T = memo.get(key, _MISSING)
+    if found is _MISSING:
+        with outliving_the_call():
+            found = memo.setdefault(key, make())
+    return found
