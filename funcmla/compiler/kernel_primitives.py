@@ -18,6 +18,7 @@ from funcmla.core.modes import is_followed
 from funcmla.core.paging import Gathered, key_count, key_start
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Keys, Query, Scoring
+from funcmla.core.slots import PackedTokens
 from funcmla.core.state import State, empty_state, rows_of
 from funcmla.core.weights import Weights
 from funcmla.kernels import replay
@@ -26,6 +27,7 @@ from funcmla.kernels.generated import PLAIN_ATTENTION
 from funcmla.kernels.launch import CompileError, Launcher
 from funcmla.kernels.portable import cache as cache_kernels
 from funcmla.kernels.portable import decode, merge, prefill
+from funcmla.kernels.portable import slots as slot_kernels
 from funcmla.kernels.prefill_call import Prefill
 from funcmla.kernels.targets import Target
 
@@ -82,23 +84,31 @@ class KernelPrimitives(Primitives):
         return True
 
     def append(self, cache: Cache, batch: Batch, latent: Tensor, rope: Tensor) -> None:
-        where = (
-            records.paged(cache, self.target),
-            records.requests(batch),
-            records.table(cache, batch),
-        )
-        cache_kernels.append(self.launch, self.target, *where, (latent, rope))
+        paged, table = records.paged(cache, self.target), records.table(cache, batch)
+        requests = records.requests(batch)
+        cache_kernels.append(self.launch, self.target, paged, requests, table, (latent, rope))
         torch.autograd.graph.increment_version(cache.pages)
 
     def gather(self, cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered:
-        where = (
-            records.paged(cache, self.target),
-            records.requests(batch),
-            records.table(cache, batch),
-        )
+        paged = records.as_stored(cache) if dtype is None else records.paged(cache, self.target)
+        where = paged, records.requests(batch), records.table(cache, batch)
         starts, keys = key_start(cache, batch), key_count(cache, batch)
         found = cache_kernels.gather(self.launch, self.target, *where, starts, keys, dtype)
         return Gathered(*found, starts)
+
+    def write_slots(self, cache: Cache, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
+        paged = records.paged(cache, self.target)
+        slot_kernels.write(self.launch, self.target, paged, slots, (latent, rope))
+        torch.autograd.graph.increment_version(cache.pages)
+
+    def read_tokens(self, cache: Cache, table: Tensor, tokens: PackedTokens, out: Tensor) -> None:
+        request, start, first_position = tokens
+        first, shifted = (start, 0) if first_position is None else (first_position, 1)
+        columns = request.contiguous(), start.contiguous(), first.contiguous()
+        owners = slot_kernels.Owners(*columns, shifted, len(start) - 1, len(request))
+        paged = records.paged(cache, self.target)
+        slot_kernels.read(self.launch, self.target, paged, table, owners, out)
+        torch.autograd.graph.increment_version(out)
 
     def expand(self, latent: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
         (heads, nope, _), value = weights.uk.shape, weights.uv.shape[1]

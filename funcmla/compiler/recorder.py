@@ -13,7 +13,7 @@ from funcmla.compiler.backends import InTorch, choose
 from funcmla.compiler.lowered import Lowered, Step
 from funcmla.compiler.meta import PeakMemory, on_meta
 from funcmla.core.batch import Batch, on_host, token_count
-from funcmla.core.cache import Cache
+from funcmla.core.cache import Cache, stored_width
 from funcmla.core.call import Call
 from funcmla.core.expression import Expression
 from funcmla.core.groups import Group
@@ -173,7 +173,7 @@ def _size(*values: object) -> int:
 
 
 def _cache_bytes(cache: Cache, batch: Batch) -> int:
-    return key_count(cache, batch) * cache.pages.shape[2] * cache.pages.element_size()
+    return key_count(cache, batch) * stored_width(cache) * cache.pages.element_size()
 
 
 def _keys(cache: Cache, batch: Batch) -> str:

@@ -13,27 +13,29 @@ from funcmla.core.batch import (
     request_window,
     token_count,
 )
-from funcmla.core.cache import Cache
+from funcmla.core.cache import Cache, stored, stored_width
+from funcmla.core.formats import FORMATS, Float8, Plain
 from funcmla.core.memo import REQUESTS, TABLE, memo_of
 from funcmla.core.paging import capacity
 from funcmla.kernels.arguments import Paged, Requests, Scale, Table
 from funcmla.kernels.targets import Target
 
-_FORMATS = {torch.float8_e4m3fn: 7, torch.float8_e4m3fnuz: 8}
+# Kernels name a float8 format by its exponent bias.
+_FORMAT_CODES = {Plain(): 0, Float8(torch.float8_e4m3fn): 7, Float8(torch.float8_e4m3fnuz): 8}
+FORMAT_CODES = {dtype: _FORMAT_CODES[row_format] for dtype, row_format in FORMATS.items()}
 _UNSCALED = Scale(1.0, None)
 
 
 def paged(cache: Cache, target: Target) -> Paged:
     pages = cache.pages
-    if not cache.quantized:
-        return Paged(pages, cache.latent_dim, cache.rope_dim, 0, _UNSCALED)
-    return Paged(
-        pages if target.converts(pages.dtype) else pages.view(torch.uint8),
-        cache.latent_dim,
-        cache.rope_dim,
-        _FORMATS[pages.dtype],
-        scale(cache),
-    )
+    if (code := FORMAT_CODES[pages.dtype]) and not target.converts(pages.dtype):
+        pages = pages.view(torch.uint8)
+    return Paged(pages, cache.latent_dim, cache.rope_dim, code, scale(cache))
+
+
+def as_stored(cache: Cache) -> Paged:
+    """Returns a plain cache whose rows are this one's stored elements, to be copied unchanged."""
+    return Paged(stored(cache), stored_width(cache), 0, 0, _UNSCALED)
 
 
 def scale(cache: Cache) -> Scale:

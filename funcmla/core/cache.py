@@ -1,15 +1,14 @@
 """The paged latent cache."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from funcmla.core import checks
+from funcmla.core.formats import DTYPES, FORMATS, Format, same_bits
 from funcmla.core.pytree import describe, node
-from funcmla.core.refusal import refuse_gradient
 
 
 @node("pages", "scale", checked=True)
@@ -28,12 +27,11 @@ class Cache:
     scale: float | Float[Tensor, "..."] | None = None
 
     def __post_init__(self) -> None:
-        dtypes = checks.COMPUTE_DTYPES + checks.FLOAT8_DTYPES
-        checks.tensor("pages", self.pages, ("pages", "page_size", "latent + rope"), dtypes)
+        checks.tensor("pages", self.pages, ("pages", "page_size", "latent + rope"), DTYPES)
         object.__setattr__(self, "latent_dim", checks.integer("latent_dim", self.latent_dim, 1))
         object.__setattr__(self, "rope_dim", checks.integer("rope_dim", self.rope_dim))
         checks.integer("the page size, pages.shape[1],", self.page_size, 1)
-        if self.pages.shape[2] != self.latent_dim + self.rope_dim:
+        if self.pages.shape[2] != stored_width(self):
             raise ValueError(
                 f"pages has rows {self.pages.shape[2]} wide, but latent_dim + rope_dim = "
                 f"{self.latent_dim} + {self.rope_dim} = {self.latent_dim + self.rope_dim}"
@@ -78,12 +76,17 @@ def check_operand(name: str, value: Tensor, cache: Cache) -> None:
         check(name, value, "cache.pages", pages)
 
 
+def format_of(cache: Cache) -> Format:
+    return FORMATS[cache.pages.dtype]
+
+
 def stored(cache: Cache) -> Tensor:
-    """The pages in a dtype that PyTorch can index and send: float8 as bytes."""
-    if not cache.quantized:
-        return cache.pages
-    refuse_gradient("float8 pages cannot have a gradient; detach them", cache.pages)
-    return _same_bits(cache.pages, torch.uint8)
+    """Returns the pages in a dtype that PyTorch can index and send: float8 as bytes."""
+    return format_of(cache).stored(cache.pages)
+
+
+def stored_width(cache: Cache) -> int:
+    return format_of(cache).stored_width(cache.latent_dim, cache.rope_dim)
 
 
 def with_pages(cache: Cache, pages: Tensor) -> Cache:
@@ -92,51 +95,5 @@ def with_pages(cache: Cache, pages: Tensor) -> Cache:
     This is the only place that copies a cache, so a new field is added here alone.
     """
     if pages.dtype == torch.uint8:
-        pages = _same_bits(pages, cache.pages.dtype)
+        pages = same_bits(pages, cache.pages.dtype)
     return Cache(pages, latent_dim=cache.latent_dim, rope_dim=cache.rope_dim, scale=cache.scale)
-
-
-def encode(cache: Cache, rows: Tensor) -> Tensor:
-    """Rows as `stored` holds them. Float8 saturates; a bare cast would overflow to NaN."""
-    if not cache.quantized:
-        return rows
-    refuse_gradient("rows require a gradient, which a float8 cache cannot keep; detach them", rows)
-    largest = torch.finfo(cache.pages.dtype).max
-    # Rounded values are piecewise constant in the scale, so its gradient comes from reads alone.
-    scaled = (rows.float() / _scale(cache)).detach().clamp(-largest, largest)
-    return _same_bits(scaled.to(cache.pages.dtype), torch.uint8)
-
-
-def decode(cache: Cache, rows: Tensor, dtype: torch.dtype) -> Tensor:
-    """The values of rows taken from `stored`."""
-    if cache.quantized:
-        exact = torch.promote_types(dtype, torch.float32)
-        rows = _same_bits(rows, cache.pages.dtype).to(exact) * _scale(cache)
-    return rows.to(dtype)
-
-
-def _scale(cache: Cache) -> float | Tensor:
-    return cache.scale.reshape(()) if isinstance(cache.scale, Tensor) else cache.scale or 1.0
-
-
-def _same_bits(value: Tensor, dtype: torch.dtype) -> Tensor:
-    if not torch._C._are_functorch_transforms_active():
-        return value.view(dtype)
-    viewed: Tensor = _SameBits.apply(value, dtype)  # type: ignore[no-untyped-call]
-    return viewed
-
-
-class _SameBits(torch.autograd.Function):
-    """`Tensor.view` between one-byte dtypes, for which PyTorch 2.11's `vmap` has no rule."""
-
-    @staticmethod
-    def forward(value: Tensor, dtype: torch.dtype) -> Tensor:
-        return value.view(dtype)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        ctx.mark_non_differentiable(output)
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, value: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
-        return _same_bits(value, dtype), in_dims[0]

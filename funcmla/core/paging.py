@@ -9,7 +9,7 @@ from torch import Tensor
 
 from funcmla.core import checks
 from funcmla.core.batch import Batch, ranges, traced_on_host
-from funcmla.core.cache import Cache, decode, encode, stored, with_pages
+from funcmla.core.cache import Cache, format_of, stored, with_pages
 from funcmla.core.lengths import HostLengths, upload
 from funcmla.core.memo import FITS, UPLOADED, memoised
 from funcmla.core.modes import is_vmapped, outside_the_graph
@@ -139,7 +139,9 @@ def read_rows(cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered
     if batch._lengths.padded or found.key_start is None:
         rows = rows.masked_fill(padding[:, None], 0)
     positions = batch.shard.position(local).masked_fill(padding, -1)
-    return Gathered(rows if dtype is None else decode(cache, rows, dtype), positions, starts)
+    if dtype is not None:
+        rows = format_of(cache).decode(rows, cache.scale, dtype)
+    return Gathered(rows, positions, starts)
 
 
 def write_rows(cache: Cache, batch: Batch, rows: Tensor) -> None:
@@ -150,7 +152,8 @@ def write_rows(cache: Cache, batch: Batch, rows: Tensor) -> None:
     token = torch.arange(len(slot), device=slot.device)
     source = torch.where(kept, token, kept.int().argmax())
     slot = torch.where(kept[source], slot[source], 0)
-    values = torch.where(kept[source, None], encode(cache, rows)[source], pages[0, 0])
+    rows = format_of(cache).encode(rows, cache.scale)
+    values = torch.where(kept[source, None], rows[source], pages[0, 0])
     pages[slot // cache.page_size, slot % cache.page_size] = values
 
 
@@ -166,5 +169,5 @@ def with_rows(cache: Cache, batch: Batch, rows: Tensor) -> Cache:
     last = token.new_zeros(spare + 1).scatter_reduce(0, slot, token, "amax")
     slot = torch.where(last[slot] == token, slot, spare)
     flat = torch.cat([pages.flatten(0, 1), pages.new_zeros(1, pages.shape[2])])
-    written = flat.index_put((slot,), encode(cache, rows))
+    written = flat.index_put((slot,), format_of(cache).encode(rows, cache.scale))
     return with_pages(cache, written[:spare].view(pages.shape))

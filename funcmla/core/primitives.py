@@ -17,6 +17,7 @@ from funcmla.core.groups import Group
 from funcmla.core.paging import Gathered, read_rows, write_rows
 from funcmla.core.ragged import attend_batch, attend_varlen
 from funcmla.core.scoring import Keys, Query, Scoring, is_device_function
+from funcmla.core.slots import PackedTokens, read_tokens, write_slots
 from funcmla.core.state import State, checked_state, merge_states, wide
 from funcmla.core.weights import Weights
 
@@ -46,6 +47,14 @@ class Primitives:
 
     def gather(self, cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered:
         return read_rows(cache, batch, dtype)
+
+    def write_slots(self, cache: Cache, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
+        """Stores row i in `slots[i]`, unless that is negative."""
+        write_slots(cache, slots, torch.cat([latent, rope], -1))
+
+    def read_tokens(self, cache: Cache, table: Tensor, tokens: PackedTokens, out: Tensor) -> None:
+        """Fills `out`. A token outside its request's span is padding, and its row is left alone."""
+        read_tokens(cache, table, tokens, out)
 
     def expand(self, latent: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
         """Every head's key content and value, from the latents."""

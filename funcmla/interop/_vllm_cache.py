@@ -4,12 +4,13 @@ import torch
 from jaxtyping import Float, Int32, Int64, Shaped
 from torch import Tensor
 
+from funcmla.compiler.backends import choose
 from funcmla.core import checks
 from funcmla.core.cache import Cache
 from funcmla.core.modes import is_followed
 from funcmla.core.refusal import refuse_gradient
+from funcmla.core.slots import PackedTokens
 from funcmla.interop import _arguments as arguments
-from funcmla.interop._slots import PackedTokens, read_tokens, write_slots
 
 _PLAIN = {
     "auto": checks.COMPUTE_DTYPES,
@@ -48,7 +49,8 @@ def concat_and_cache_mla(
     if cache.quantized:
         message = "kv_c or k_pe requires a gradient, which float8 cannot keep; detach them"
         refuse_gradient(message, kv_c, k_pe)
-    write_slots(cache, slot_mapping, kv_c[:tokens], k_pe[:tokens])
+    ops = choose("auto", kv_c, k_pe, cache.pages, cache.scale)
+    ops.write_slots(cache, slot_mapping, kv_c[:tokens], k_pe[:tokens])
 
 
 def gather_and_maybe_dequant_cache(
@@ -85,9 +87,8 @@ def gather_and_maybe_dequant_cache(
         _check_rows("a request of cu_seq_lens", requests, seq_starts=seq_starts)
     tokens = checks.integer("num_tokens", num_tokens)
     _check_rows("a token of num_tokens", tokens, dst=dst, token_to_seq=token_to_seq)
-    read_tokens(
-        cache, block_table, PackedTokens(token_to_seq[:tokens], cu_seq_lens, seq_starts), dst
-    )
+    packed = PackedTokens(token_to_seq[:tokens], cu_seq_lens, seq_starts)
+    choose("auto", dst, cache.pages, cache.scale).read_tokens(cache, block_table, packed, dst)
 
 
 # `torch.compile` sees each as one operator, as it does the originals.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from funcmla.core import checks
 from funcmla.core.batch import UNSHARDED, Batch, on_host, select, with_lengths
-from funcmla.core.cache import with_pages
+from funcmla.core.cache import stored_width, with_pages
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.groups import Group, as_group
@@ -105,7 +105,7 @@ class MovingKeys(Dcp):
         received = (call.prefetched or self.prefetch(ops, call))()
         rows = received.view(-1).view(cache.pages.dtype) if received.numel() else cache.pages[:0]
         # Each run of `interleave` keys is a page, and runs alternate between the ranks.
-        width = cache.pages.shape[2]
+        width = stored_width(cache)
         runs = rows.numel() // (shard.interleave * width)
         whole = with_pages(cache, rows.view(runs, shard.interleave, width))
         order = torch.arange(runs, dtype=torch.int32, device=call.device)

@@ -240,19 +240,20 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
     if call.cache.format:
         return decode_float8.attend(launch, target, call)
     pages, latent = call.cache.pages, call.cache.latent
+    width = latent + call.cache.rope
     arguments = {
         "q_latent": _describe_queries(call.q_latent, latent // 2),
         "q_rope": _describe_queries(call.q_rope, 64),
         "pages": view(pages),
         "latent_keys": None,
         "rope_keys": None,
-        "ROW_BYTES": pages.shape[2] * pages.itemsize if pages.stride(1) == pages.shape[2] else 0,
+        "ROW_BYTES": width * pages.itemsize if pages.stride(1) == width else 0,
         "ROWS": 64,
     }
     if _in_boxes(call):
         box = math.gcd(pages.shape[1], KEYS.value)
         arguments["latent_keys"] = describe(pages, 1, box, latent // 2, 0, latent)
-        arguments["rope_keys"] = describe(pages, 1, box, 64, latent)
+        arguments["rope_keys"] = describe(pages, 1, box, 64, latent, call.cache.rope)
     options = {"num_warps": 4, "maxnreg": 128}
     return launch_split(
         launch, target, call, Launch(paged_decode, (target.cores, 1), arguments, options)

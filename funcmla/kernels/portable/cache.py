@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from funcmla.kernels.arguments import Paged, Requests, Table, view
-from funcmla.kernels.device.formats import PLAIN, decode, encode, load_scale
+from funcmla.kernels.device.formats import load_values, store_values
 from funcmla.kernels.device.requests import (
     global_position,
     load_page,
@@ -14,7 +14,7 @@ from funcmla.kernels.device.requests import (
     locate_block,
     sight_in_table,
 )
-from funcmla.kernels.device.rows import load_rows, offsets, pointers, store_rows, within
+from funcmla.kernels.device.rows import load_rows, offsets, store_rows
 from funcmla.kernels.launch import Launch, Launcher
 from funcmla.kernels.targets import INTERPRETER, Target
 
@@ -30,9 +30,7 @@ def _write_part(
     for first in tl.static_range(0, WIDTH, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)
         values = load_rows(source, token.to(tl.int64) * source.strides[0], kept, columns, WIDTH)
-        if FORMAT != PLAIN:
-            values = encode(tl.div_rn(values.to(tl.float32), load_scale(cache_scale)), FORMAT)
-        tl.store(pointers(pages, rows, FIRST + columns), values, within(kept, columns, WIDTH))
+        store_values(pages, rows, kept, columns, values, cache_scale, WIDTH, FORMAT, FIRST)
 
 
 @triton.jit
@@ -84,9 +82,7 @@ def gather_rows(
         tl.store(positions + index, position.to(tl.int64), index < stop)
         for first_column in tl.static_range(0, WIDTH, COLUMNS):
             columns = first_column + tl.arange(0, COLUMNS)
-            values = load_rows(pages, rows, real, columns, WIDTH)
-            if FORMAT != PLAIN:
-                values = decode(values, tl.float32, FORMAT) * load_scale(cache_scale)
+            values = load_values(pages, rows, real, columns, cache_scale, WIDTH, FORMAT)
             store_rows(out.base, index, index < stop, columns, values, WIDTH)
 
 
@@ -129,11 +125,9 @@ def gather(
     keys: int,
     dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor]:
-    """`keys` rows as `dtype`, or as stored if that is None, and their positions."""
-    pages, rows = cache.pages, _rows_per_program(target)
-    if dtype is None and cache.format:
-        pages = pages.view(torch.uint8)
-    out = pages.new_empty((keys, pages.shape[2]), dtype=dtype)
+    """Returns `keys` rows, as `dtype` or else in the pages' own, and their positions."""
+    pages, rows, width = cache.pages, _rows_per_program(target), cache.latent + cache.rope
+    out = pages.new_empty((keys, width), dtype=dtype)
     positions = pages.new_empty(keys, dtype=torch.int64)
     arguments = {
         "pages": view(pages),
@@ -145,8 +139,8 @@ def gather(
         "page_size": pages.shape[1],
         "out": view(out),
         "positions": positions,
-        "WIDTH": pages.shape[2],
-        "FORMAT": 0 if dtype is None else cache.format,
+        "WIDTH": width,
+        "FORMAT": cache.format,
         "ROWS": rows,
     }
     if keys:

@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from funcmla.kernels.arguments import Paged, view
-from funcmla.kernels.device.formats import PLAIN, decode, encode, load_scale
-from funcmla.kernels.device.rows import load_rows, offsets, pointers, within
+from funcmla.kernels.device.formats import load_values, store_values
+from funcmla.kernels.device.rows import offsets, pointers, within
 from funcmla.kernels.launch import Launch, Launcher
 from funcmla.kernels.targets import INTERPRETER, Target
 
@@ -43,10 +43,8 @@ def write_slots(
         in_rope = ((columns >= LATENT) & (columns < LATENT + ROPE))[None, :]
         at = pointers(rope, token * rope.strides[0], columns - LATENT)
         values = tl.where(in_rope, tl.load(at, kept[:, None] & in_rope, 0.0), values)
-    if FORMAT != PLAIN:
-        values = encode(tl.div_rn(values.to(tl.float32), load_scale(cache_scale)), FORMAT)
     rows = offsets(pages, slot // page_size, slot % page_size)
-    tl.store(pointers(pages, rows, columns), values, within(kept, columns, LATENT + ROPE))
+    store_values(pages, rows, kept, columns, values, cache_scale, LATENT + ROPE, FORMAT)
 
 
 @triton.jit
@@ -65,9 +63,8 @@ def read_tokens(
     kept &= (position >= 0) & (position // page_size < table_width)
     page = tl.load(table + request * table_stride + position // page_size, kept, -1)
     kept &= (page >= 0) & (page < page_count)
-    values = load_rows(pages, offsets(pages, page, position % page_size), kept, columns, WIDTH)
-    if FORMAT != PLAIN:
-        values = decode(values, tl.float32, FORMAT) * load_scale(cache_scale)
+    rows = offsets(pages, page, position % page_size)
+    values = load_values(pages, rows, kept, columns, cache_scale, WIDTH, FORMAT)
     at = pointers(out, token * out.strides[0], columns)
     tl.store(at, values.to(out.base.dtype.element_ty), within(kept, columns, WIDTH))
 
@@ -75,7 +72,7 @@ def read_tokens(
 def _tiling(target: Target, tokens: int, cache: Paged) -> tuple[int, tuple[int, int]]:
     """The rows of one program, and the grid."""
     rows = 128 if target == INTERPRETER else 8
-    return rows, (-(-tokens // rows), -(-cache.pages.shape[2] // COLUMNS.value))
+    return rows, (-(-tokens // rows), -(-(cache.latent + cache.rope) // COLUMNS.value))
 
 
 def write(
@@ -116,7 +113,7 @@ def read(
         "page_count": cache.pages.shape[0],
         "page_size": cache.pages.shape[1],
         "out": view(out),
-        "WIDTH": cache.pages.shape[2],
+        "WIDTH": cache.latent + cache.rope,
         "FORMAT": cache.format,
         "ROWS": rows,
     }
