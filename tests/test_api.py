@@ -197,7 +197,7 @@ def test_a_compiled_chunk_is_a_gather_a_product_and_one_kernel():
 
 @pytest.mark.kernels
 def test_auto_warns_once_and_uses_the_portable_kernels_if_gluon_fails(monkeypatch):
-    from funcmla.compiler import hopper
+    from funcmla.compiler import dispatch
     from funcmla.compiler.kernel_primitives import KernelPrimitives
     from funcmla.core.call import checked_call
     from funcmla.kernels.launch import CompileError
@@ -210,7 +210,7 @@ def test_auto_warns_once_and_uses_the_portable_kernels_if_gluon_fails(monkeypatc
             raise CompileError("no") from AttributeError("renamed")
         launched.append(what.name)
 
-    monkeypatch.setattr(hopper, "_given_up", set())
+    monkeypatch.setattr(dispatch, "given_up", set())
     call = checked_call(*Case((1, 300), (900, 400), page_size=64).inputs(torch.bfloat16))
     f = fm.route(fm.absorb(ATTEND), ATTEND)
     with warnings.catch_warnings(record=True) as caught:

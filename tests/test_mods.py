@@ -291,13 +291,13 @@ def test_a_mod_that_gluon_refuses_leaves_other_calls_on_hopper(monkeypatch):
     import triton
     import triton.language as tl
 
-    from funcmla.compiler import hopper
+    from funcmla.compiler import dispatch
 
     @triton.jit
     def mod(s, request, head, q_pos, k_pos):
         return s + tl.full(s.shape, 1.0, tl.float32)
 
-    monkeypatch.setattr(hopper, "_given_up", set())
+    monkeypatch.setattr(dispatch, "given_up", set())
     with pytest.warns(RuntimeWarning, match="this call's mods"):
         assert_right(DECODE, "auto", "cuda", {"score_mod": lambda s, *_: s + 1}, score_mod=mod)
     assert "hopper.paged_decode" in fm.mla(1.0).lower(*DECODE.inputs(DTYPE, "cuda")).kernels

@@ -2,18 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcmla.compiler import hopper, records
+from funcmla.compiler import dispatch, records, replays
 from funcmla.compiler.mods.binding import NO_MODS, Mods, bind
 from funcmla.compiler.mods.narrowing import without_hidden_keys
 from funcmla.core.batch import Batch, request_window
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call
-from funcmla.core.memo import REPLAY, memo_of
 from funcmla.core.modes import is_followed
 from funcmla.core.paging import Gathered, key_count, key_start
 from funcmla.core.primitives import Primitives
@@ -21,17 +19,13 @@ from funcmla.core.scoring import Keys, Query, Scoring
 from funcmla.core.slots import PackedTokens
 from funcmla.core.state import State, empty_state, rows_of
 from funcmla.core.weights import Weights
-from funcmla.kernels import replay
 from funcmla.kernels.decode_call import Decode
-from funcmla.kernels.generated import PLAIN_ATTENTION
-from funcmla.kernels.launch import CompileError, Launcher
+from funcmla.kernels.launch import Launcher
 from funcmla.kernels.portable import cache as cache_kernels
-from funcmla.kernels.portable import decode, merge, prefill
+from funcmla.kernels.portable import merge, prefill
 from funcmla.kernels.portable import slots as slot_kernels
 from funcmla.kernels.prefill_call import Prefill
 from funcmla.kernels.targets import Target
-
-_NEW, _SEEN = object(), object()
 
 
 class KernelPrimitives(Primitives):
@@ -153,23 +147,23 @@ class KernelPrimitives(Primitives):
         work = Prefill(*call.q, *keys, found.key_start, *queries, carry, dtype, mods.functions)
         if mods.wants_stencil:
             work = work._replace(stencil_keys=records.most_keys(call.cache, call.batch))
-        state = State(*self._run_best("prefill", prefill.attend, work, self.launch))
+        state = State(*self.dispatch(work, self.launch))
         return carry if carry is not None and state.out is carry.out else state
 
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
         mods = bind(scoring, call, self.target)
         if mods is not NO_MODS and self._declines(mods.obstacle):
             return super().attend_latent(scoring, call, dtype)
-        if self.gpu is not None and (state := self._replayed(scoring, mods, call, dtype, self.gpu)):
+        if self.gpu is not None and (state := replays.decode(self, scoring, mods, call, dtype)):
             return tuple.__new__(State, state)
-        if (work := self._decode(scoring, mods, call, dtype)) is None:
+        if (work := self.decode_work(scoring, mods, call, dtype)) is None:
             return empty_state(call.out_shape, dtype, call.device)
-        return State(*self._run_best("decode", decode.attend, work, self.launch))
+        return State(*self.dispatch(work, self.launch))
 
-    def _decode(
+    def decode_work(
         self, scoring: Scoring, mods: Mods, call: Call, dtype: torch.dtype
     ) -> Decode | None:
-        """None if there is nothing to attend. What this reads, `_replayed` has in its key."""
+        """Returns None if there is nothing to attend. All that it reads is in a replay's key."""
         q, cache, batch = call.q, call.cache, call.batch
         (tokens, heads, _), table = q.content.shape, records.table(cache, batch)
         if not (tokens and table.capacity and request_window(batch)):
@@ -185,60 +179,6 @@ class KernelPrimitives(Primitives):
             mods.functions,
         )
 
-    def _replayed(
-        self, scoring: Scoring, mods: Mods, call: Call, dtype: torch.dtype, gpu: int
-    ) -> tuple[Tensor, ...] | None:
-        """The state, by the launches that this batch has already made for a like layer."""
-        (content, rope), cache, batch = call.q, call.cache, call.batch
-        pages, (number, pointer) = cache.pages, records.scale(cache)
-        captured = () if mods is NO_MODS else mods.tensors
-        key = (
-            REPLAY,
-            self,
-            self.target,
-            hopper.times_given_up(),
-            scoring.scale,
-            scoring.causal,
-            dtype,
-            replay.layout(content),
-            replay.layout(rope),
-            replay.layout(pages),
-            None if pointer is None else pointer.dtype,
-            mods is not NO_MODS and (mods.identity, *map(replay.layout, captured)),
-        )
-        memo = memo_of(batch)
-        found = memo.get(key, _NEW)
-        if found is _NEW:
-            # Preparing waits for a second call, so a batch that is used once does not pay for it.
-            memo[key] = _SEEN
-            return None
-        if found is _SEEN:
-            found = memo[key] = self._prepare(scoring, mods, call, dtype, gpu)
-        if not isinstance(found, replay.Replay):
-            return None
-        scale = None if pointer is None else pointer.data_ptr()
-        inputs = content.data_ptr(), rope.data_ptr(), pages.data_ptr(), number, scale
-        return found.run(*inputs, *map(Tensor.data_ptr, captured))
-
-    def _prepare(
-        self, scoring: Scoring, mods: Mods, call: Call, dtype: torch.dtype, gpu: int
-    ) -> replay.Replay | None:
-        if (work := self._decode(scoring, mods, call, dtype)) is None:
-            return None
-        # Layers differ in their caches' scales, and still share a replay.
-        cache = work.cache._replace(scale=work.cache.scale._replace(number=replay.ANY_NUMBER))
-
-        def wrapper(launch: Launcher, empty: replay.Allocator) -> tuple[Tensor, Tensor]:
-            traced = work._replace(cache=cache, empty=empty)
-            return self._run_best("decode", decode.attend, traced, launch)
-
-        # Asked for again, so that a copy which every call makes anew is not taken to be fixed.
-        requests = records.requests(call.batch, work.requests.heads, scoring.causal)
-        fields = *requests, *records.table(call.cache, call.batch)
-        fixed = {id(field): field for field in fields if isinstance(field, Tensor)}
-        inputs = *call.q, cache.pages, *cache.scale, *mods.tensors
-        return replay.prepare(wrapper, inputs, [*fixed.values()], gpu)
-
     def attend_varlen(
         self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
     ) -> State:
@@ -249,7 +189,7 @@ class KernelPrimitives(Primitives):
             return empty_state((tokens, heads, keys.value.shape[2]), dtype, q.content.device)
         requests = records.varlen_requests(query_start.contiguous(), tokens, heads, scoring.causal)
         work = Prefill(*q, *keys, key_start.contiguous(), requests, scoring.scale, None, dtype)
-        return State(*self._run_best("prefill", prefill.attend, work, self.launch))
+        return State(*self.dispatch(work, self.launch))
 
     def merge(self, states: tuple[State, ...], dtype: torch.dtype) -> State:
         if self._declines(_merge_obstacle(*states)):
@@ -267,24 +207,8 @@ class KernelPrimitives(Primitives):
             carry, stack = rows_of(stack, 0), rows_of(stack, slice(1, None))
         return State(*merge.merge(self.launch, carry, stack, dtype))
 
-    def _run_best(
-        self, name: str, portable: Callable[..., tuple[Tensor, Tensor]], work: Any, launch: Launcher
-    ) -> tuple[Tensor, Tensor]:
-        """The Hopper kernel where it applies, else the portable one."""
-        if self.backend != "triton" and self.target.name == "sm_90":
-            attempt = (name,) if work.mods is PLAIN_ATTENTION else (name, work.mods)
-            kernel = hopper.kernel(attempt, required=self.backend == "hopper")
-            if reason := kernel.refusal(work) if kernel else "Gluon failed to compile":
-                self.explain(f"not the Hopper kernel: {reason}")
-            elif kernel:
-                try:
-                    state: tuple[Tensor, Tensor] = kernel.attend(launch, self.target, work)
-                    return state
-                except CompileError as error:
-                    if self.backend == "hopper":
-                        raise
-                    hopper.give_up(attempt, error)
-        return portable(launch, self.target, work)
+    def dispatch(self, work: Decode | Prefill, launch: Launcher) -> tuple[Tensor, Tensor]:
+        return dispatch.attend(work, launch, self.backend, self.target, self.explain)
 
 
 def _merge_obstacle(*states: State) -> str | None:

@@ -11,7 +11,6 @@ three times that once keys are loading. So everything outside the loops is kept 
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -27,7 +26,7 @@ from funcmla.kernels.device.decode_work import begin_walk, slot_lses, slot_sums
 from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored, weigh
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.softmax import FLOOR, softmax_end
-from funcmla.kernels.hopper import decode_float8
+from funcmla.kernels.hopper.decode_limits import loads_by_tma, shared_refusal
 from funcmla.kernels.hopper.decode_loader import (
     HALVES,
     KEYS,
@@ -52,7 +51,6 @@ from funcmla.kernels.hopper.names import (
 )
 from funcmla.kernels.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
-from funcmla.kernels.tiles import aligned
 
 
 @gluon.jit
@@ -210,22 +208,8 @@ def paged_decode(
 
 
 def refusal(call: Decode) -> str | None:
-    """Why these kernels cannot take the call, if they cannot."""
-    pages, latent, rope = call.cache.pages, call.cache.latent, call.cache.rope
-    if call.q_latent.dtype not in (torch.bfloat16, torch.float16):
-        return "the queries are not bfloat16 or float16"
-    if call.cache.format and pages.dtype != torch.float8_e4m3fn:
-        return "the cache's float8 is not e4m3fn"
-    if latent not in (256, 512) or rope not in (0, 16, 32, 48, 64):
-        return f"latent {latent} with rope {rope} is not among its widths"
-    if _in_boxes(call) or aligned(pages):
-        return None
-    return "the cache's rows are not aligned"
-
-
-def _in_boxes(call: Decode) -> bool:
-    pages = call.cache.pages
-    return not call.cache.format and pages.shape[1] % 16 == 0 and describable(pages)
+    """Returns why this kernel cannot take the call, if it cannot."""
+    return shared_refusal(call) or ("the cache is float8" if call.cache.format else None)
 
 
 def _describe_queries(q: Tensor, columns: int) -> Any:
@@ -237,8 +221,6 @@ def _describe_queries(q: Tensor, columns: int) -> Any:
 
 
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:
-    if call.cache.format:
-        return decode_float8.attend(launch, target, call)
     pages, latent = call.cache.pages, call.cache.latent
     width = latent + call.cache.rope
     arguments = {
@@ -250,7 +232,7 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
         "ROW_BYTES": width * pages.itemsize if pages.stride(1) == width else 0,
         "ROWS": 64,
     }
-    if _in_boxes(call):
+    if loads_by_tma(call):
         box = math.gcd(pages.shape[1], KEYS.value)
         arguments["latent_keys"] = describe(pages, 1, box, latent // 2, 0, latent)
         arguments["rope_keys"] = describe(pages, 1, box, 64, latent, call.cache.rope)

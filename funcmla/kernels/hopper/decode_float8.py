@@ -36,6 +36,7 @@ from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescore
 from funcmla.kernels.device.requests import load_page, visible_keys
 from funcmla.kernels.device.rows import offsets, store_rows
 from funcmla.kernels.device.softmax import FLOOR, LN_2, LOG2_E, softmax_end
+from funcmla.kernels.hopper.decode_limits import shared_refusal
 from funcmla.kernels.hopper.float8_operands import by_column, stage_queries, widen
 from funcmla.kernels.hopper.moves import copy_rows, copyable
 from funcmla.kernels.hopper.names import (
@@ -301,6 +302,11 @@ def float8_decode(
                 _store(out.base, piece.first_row, piece.rows, sums, norm * stored_scale)
             else:
                 _store(slot_sums(split), piece.slot * ROWS, piece.rows, sums, norm * stored_scale)
+
+
+def refusal(call: Decode) -> str | None:
+    """Returns why this kernel cannot take the call, if it cannot."""
+    return shared_refusal(call) or (None if call.cache.format else "the cache is not float8")
 
 
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:

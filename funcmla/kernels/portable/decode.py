@@ -136,6 +136,11 @@ def paged_decode(
                 tl.store(slot_lses(split) + in_slot, row_lse, q_live)
 
 
+def refusal(call: Decode) -> str | None:
+    """Returns None: this kernel takes every call that the compiler gives to kernels."""
+    return None
+
+
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:
     cache = call.cache
     widths, itemsize = (cache.latent, cache.rope), call.q_latent.element_size()

@@ -130,6 +130,11 @@ def tile_for(
     return prefill_tile(target, key_width, padded(value), itemsize, rows_aligned)
 
 
+def refusal(call: Prefill) -> str | None:
+    """Returns None: this kernel takes every call that the compiler gives to kernels."""
+    return None
+
+
 def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Tensor]:
     content, rope = widths = _cheapest_split(call.q_content.shape[2], call.q_rope.shape[2])
     if rope != call.q_rope.shape[2]:
