@@ -3,11 +3,11 @@
 import importlib
 from types import ModuleType
 
-from funcmla.compiler import operators as _operators  # noqa: F401  (registers them)
+from funcmla.compiler import custom_ops as _custom_ops  # noqa: F401  (registers them)
 from funcmla.compiler.ahead_of_time import Compiled
+from funcmla.compiler.functions import append, gather, merge, varlen_attention
 from funcmla.compiler.jit import jit
 from funcmla.compiler.lowered import Lowered, Step
-from funcmla.compiler.operations import append, gather, merge, varlen_attention
 from funcmla.compiler.preset import mla
 from funcmla.core.attention import attention
 from funcmla.core.batch import Batch, device_batch, host_batch

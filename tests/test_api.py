@@ -200,7 +200,7 @@ def test_auto_warns_once_and_uses_the_portable_kernels_if_gluon_fails(monkeypatc
     from funcmla.compiler import dispatch
     from funcmla.compiler.kernel_primitives import KernelPrimitives
     from funcmla.core.call import checked_call
-    from funcmla.kernels.launch import CompileError
+    from funcmla.kernels.runtime.launch import CompileError
     from funcmla.kernels.targets import TARGETS
 
     launched = []

@@ -14,12 +14,12 @@ from funcmla.core.call import checked_call
 
 triton = pytest.importorskip("triton")
 
-from funcmla.compiler import records  # noqa: E402
+from funcmla.compiler import kernel_arguments  # noqa: E402
 from funcmla.compiler.kernel_primitives import KernelPrimitives  # noqa: E402
-from funcmla.kernels import loaded, replay  # noqa: E402
 from funcmla.kernels.arguments import Scale, view  # noqa: E402
 from funcmla.kernels.hopper.descriptors import describable, describe  # noqa: E402
-from funcmla.kernels.launch import Launch  # noqa: E402
+from funcmla.kernels.runtime import direct_launch, replay  # noqa: E402
+from funcmla.kernels.runtime.launch import Launch  # noqa: E402
 from funcmla.kernels.targets import TARGETS  # noqa: E402
 
 pytestmark = pytest.mark.kernels
@@ -92,7 +92,7 @@ def test_an_encoding_serves_only_the_same_address_shape_and_strides():
         return [descriptor.base.data_ptr(), *descriptor.shape, *descriptor.strides]
 
     x, encoded = pages(width=256), []
-    encoder = loaded.Encoder(lambda descriptor: encoded.append(1) or fields(descriptor))
+    encoder = direct_launch.Encoder(lambda descriptor: encoded.append(1) or fields(descriptor))
     tensors = [x, x[1:], x[:2], x[..., :128], x[:, ::2], x.view(8, 8, 256), x.clone()]
     for tensor in tensors * 2:
         descriptor = describe(tensor, 1, 16, 64)
@@ -101,8 +101,8 @@ def test_an_encoding_serves_only_the_same_address_shape_and_strides():
 
 
 def test_a_descriptor_holds_its_tensor_but_the_bounded_caches_do_not(monkeypatch):
-    monkeypatch.setattr(loaded, "MAX_ENCODED", 3)
-    encoder = loaded.Encoder(lambda descriptor: [descriptor.base.data_ptr()])
+    monkeypatch.setattr(direct_launch, "MAX_ENCODED", 3)
+    encoder = direct_launch.Encoder(lambda descriptor: [descriptor.base.data_ptr()])
     for count in range(1, 9):
         x = pages(count)
         descriptor, alive = describe(x, 1, 16, 64), weakref.ref(x)
@@ -128,8 +128,8 @@ def test_the_public_launch_serves_profilers_and_unknown_releases(monkeypatch, wa
 
     driver = SimpleNamespace(get_current_stream=lambda device: f"stream of {device}")
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(loaded, "KNOWN_RELEASE", way != "unknown release")
-    kernel = loaded.Loaded(Compiled(), [3])
+    monkeypatch.setattr(direct_launch, "KNOWN_RELEASE", way != "unknown release")
+    kernel = direct_launch.Loaded(Compiled(), [3])
     if way == "hooked":
         monkeypatch.setattr(triton.knobs.runtime.launch_exit_hook, "calls", [print])
     kernel.start(4, 2, 1, [7])
@@ -149,11 +149,17 @@ def test_a_device_batch_s_records_follow_its_values_and_the_cache(step):
             tensor.fill_(n)
         cache = fm.Cache(pages(n), latent_dim=64, rope_dim=64)
         for heads, causal in ((1, True), (1, False), (2, True)):
-            requests, found = records.requests(batch, heads, causal), records.table(cache, batch)
+            requests, found = (
+                kernel_arguments.requests(batch, heads, causal),
+                kernel_arguments.table(cache, batch),
+            )
             assert (requests.heads, requests.causal, found.pages) == (heads, causal, n)
             assert all((x == n).all() for x in (*requests[:2], found.entries))
         assert (
-            records.table(fm.Cache(pages(4), latent_dim=64, rope_dim=64), batch).entries.min() == n
+            kernel_arguments.table(
+                fm.Cache(pages(4), latent_dim=64, rope_dim=64), batch
+            ).entries.min()
+            == n
         )
 
 
@@ -197,7 +203,7 @@ class Driver:
         self.launched, self.built, self.stream, self.device = [], 0, 1, 0
 
     def load(self, launch, device):
-        kernel = object.__new__(loaded.Loaded)
+        kernel = object.__new__(direct_launch.Loaded)
         metadata = SimpleNamespace(target=SimpleNamespace(backend="cuda"))
         kernel.compiled = SimpleNamespace(
             function=launch.variant, packed_metadata=None, metadata=metadata
@@ -205,7 +211,7 @@ class Driver:
         kernel.launcher = lambda *values: self.launched.append(self.plain(values))
         kernel.current_stream = lambda device: self.stream
         kernel.encoders = [
-            (at, loaded.Encoder(lambda d: [(d.base.data_ptr(), *d.block_shape), *d.strides]))
+            (at, direct_launch.Encoder(lambda d: [(d.base.data_ptr(), *d.block_shape), *d.strides]))
             for at, name in reversed([*enumerate(launch.kernel.arg_names)])
             if hasattr(launch.arguments[name], "block_shape")
         ]
@@ -214,7 +220,7 @@ class Driver:
     def launch(self, launch):
         self.built += 1
         kernel, names = self.load(launch, 0), launch.kernel.arg_names
-        if not loaded.is_hooked():
+        if not direct_launch.is_hooked():
             kernel.start(*launch.grid, 0, [launch.arguments[name] for name in names])
 
     def plain(self, value):

@@ -25,9 +25,9 @@ def kind(request):
 @pytest.fixture
 def replays(monkeypatch):
     """Grows by one for each replayed call. A GPU or a Triton without replays skips the test."""
-    from funcmla.kernels import loaded, replay
+    from funcmla.kernels.runtime import direct_launch, replay
 
-    if torch.version.hip or not loaded.KNOWN_RELEASE:
+    if torch.version.hip or not direct_launch.KNOWN_RELEASE:
         pytest.skip("every launch takes the full path here")
     found, run = [], replay.Replay.run
 

@@ -56,7 +56,7 @@ def _bound(out, tensors, corners, BOUNDS: tl.constexpr):
 
 def launch(kernel, tensors, **arguments):
     from funcmla.kernels.arguments import Captured
-    from funcmla.kernels.launch import Launch, run
+    from funcmla.kernels.runtime.launch import Launch, run
 
     device = arguments["out"].device
     arguments["tensors"] = tuple(Captured(x, tuple(x.shape), x.stride()) for x in tensors)
@@ -65,7 +65,7 @@ def launch(kernel, tensors, **arguments):
 
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_an_expression_equals_pytorchs(expression, device):
-    from funcmla.compiler.mods import tracing, values
+    from funcmla.compiler.mods import emit, tracing
     from funcmla.kernels.generated import device_function
 
     torch.manual_seed(0)
@@ -85,7 +85,7 @@ def test_an_expression_equals_pytorchs(expression, device):
     scores, index = torch.randn(SIDE, SIDE, device=device), torch.arange(SIDE, device=device)
     exact = mod(scores, index[3:4], index[5:6], index[:, None], index[None])
     graph, captured = tracing.trace(mod, True, scores.device)
-    source = values.source(graph, True, device == "cuda" and not torch.version.hip, False)
+    source = emit.source(graph, True, device == "cuda" and not torch.version.hip, False)
     function, out = device_function(source), torch.empty_like(scores)
     captured = [tensor.to(device) for tensor in captured]
     launch(_evaluate, captured, out=out, scores=scores, MOD=function, SIDE=SIDE)

@@ -158,7 +158,8 @@ def test_a_window_neither_gathers_nor_expands_what_it_hides():
 
 @both_forms
 def test_captured_tensors_are_read_at_each_call_and_compile_nothing(case, kernels, device):
-    from funcmla.kernels import generated, launch
+    from funcmla.kernels import generated
+    from funcmla.kernels.runtime import launch
 
     def mod(request, head, q_pos, k_pos):
         return shown[request, k_pos % 16] & (k_pos + size > q_pos)

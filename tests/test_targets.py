@@ -29,7 +29,7 @@ def mixed_batch(heads=16, stored=torch.bfloat16, widths=MODELS["deepseek"], dtyp
 
 def launches_of_a_step(target):
     """Append, decode, gather, prefill and merge, in bfloat16 and the target's own float8."""
-    from funcmla.compiler import records
+    from funcmla.compiler import kernel_arguments
     from funcmla.compiler.kernel_primitives import KernelPrimitives
     from funcmla.core.call import checked_call
     from funcmla.kernels.portable import slots
@@ -45,7 +45,7 @@ def launches_of_a_step(target):
         for heads in (16, 128):
             call = checked_call(*mixed_batch(heads, stored))
             ops.append(call.cache, call.batch, meta(1025, 512), meta(1025, 64))
-            new, paged = (meta(9, 512), meta(9, 64)), records.paged(call.cache, target)
+            new, paged = (meta(9, 512), meta(9, 64)), kernel_arguments.paged(call.cache, target)
             index = meta(9, dtype=torch.int32)
             slots.write(keep, target, paged, index.long(), new)
             owners = slots.Owners(index, index, index, 1, 2, 9)
@@ -57,7 +57,7 @@ def launches_of_a_step(target):
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_every_portable_kernel_fits_and_uses_the_matrix_units(name):
-    from funcmla.kernels.offline import build
+    from funcmla.kernels.runtime.offline import build
 
     costs = build(launches_of_a_step(TARGETS[name]), TARGETS[name])
     print(*costs, sep="\n")
@@ -128,7 +128,7 @@ def test_wider_rows_get_tiles_that_fit_the_smallest_shared_memory(model, dtype):
 
 
 def test_an_unknown_gpu_gets_tiles_from_its_shared_memory():
-    from funcmla.kernels.offline import build
+    from funcmla.kernels.runtime.offline import build
 
     small = Target("sm_87", 16, 48 * 1024)
     steps = fm.mla(0.1).lower(*mixed_batch())._for_target(small).steps
@@ -156,8 +156,8 @@ def test_what_compile_refuses(monkeypatch):
 
 
 def test_an_nvidia_only_launch_option_does_not_pass_for_amd():
-    from funcmla.kernels.launch import CompileError
-    from funcmla.kernels.offline import build
+    from funcmla.kernels.runtime.launch import CompileError
+    from funcmla.kernels.runtime.offline import build
 
     launch = launches_of_a_step(TARGETS["gfx942"])[0]
     with pytest.raises(CompileError):

@@ -8,7 +8,7 @@ from funcmla.core import checks
 from funcmla.kernels.targets import TARGETS, Target
 
 if TYPE_CHECKING:
-    from funcmla.kernels.costs import Cost
+    from funcmla.kernels.runtime.costs import Cost
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,7 +32,7 @@ def compile_for(name: str, plan: Callable[[Target], Any]) -> Compiled:
     launches = {launch.variant: launch for step in lowered.steps for launch in step.launches}
     if not launches:
         raise ValueError(f"this call launches no kernel on {name}:\n{lowered}")
-    from funcmla.kernels.offline import build
+    from funcmla.kernels.runtime.offline import build
 
     costs = build(list(launches.values()), target)
     for cost in costs:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.modes import is_followed
 from funcmla.core.primitives import Primitives
+from funcmla.core.torch_modes import is_tracked
 from funcmla.kernels.targets import INTERPRETER, Target, target_of
 
 BACKENDS = ("auto", "torch", "triton", "hopper")
@@ -33,7 +33,7 @@ def choose(backend: str, lead: Tensor, *others: object, absent: Target | None = 
     """
     if backend == "torch":
         return InTorch(backend, "it was asked for")
-    if is_followed(lead, *others):
+    if is_tracked(lead, *others):
         return _without_kernels(backend, "gradients are required, or torch.func is active")
     if lead.dtype == torch.float64:
         return _without_kernels(backend, "the kernels do not take float64")
@@ -70,7 +70,7 @@ def _kernels(backend: str, target: Target, device: torch.device) -> Primitives:
     if importlib.util.find_spec("triton") is None:
         return _without_kernels(backend, "Triton is not installed")
     from funcmla.compiler.kernel_primitives import KernelPrimitives
-    from funcmla.kernels.launch import run
+    from funcmla.kernels.runtime.launch import run
 
     if 0 < target.capability < 80:
         return _without_kernels(backend, f"the kernels need sm_80 or later, not {target.name}")

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from funcmla.kernels.decode_call import Decode
 from funcmla.kernels.generated import PLAIN_ATTENTION
-from funcmla.kernels.launch import CompileError, Launcher
 from funcmla.kernels.prefill_call import Prefill
+from funcmla.kernels.runtime.launch import CompileError, Launcher
 from funcmla.kernels.targets import Target
 
 # For each primitive's work, modules of `funcmla.kernels`, fastest first. Each has `refusal(work)`

@@ -6,25 +6,25 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from funcmla.compiler import dispatch, records, replays
+from funcmla.compiler import dispatch, kernel_arguments, replays
 from funcmla.compiler.mods.binding import NO_MODS, Mods, bind
 from funcmla.compiler.mods.narrowing import without_hidden_keys
 from funcmla.core.batch import Batch, request_window
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call
-from funcmla.core.modes import is_followed
 from funcmla.core.paging import Gathered, key_count, key_start
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Keys, Query, Scoring
 from funcmla.core.slots import PackedTokens
 from funcmla.core.state import State, empty_state, rows_of
+from funcmla.core.torch_modes import is_tracked
 from funcmla.core.weights import Weights
 from funcmla.kernels.decode_call import Decode
-from funcmla.kernels.launch import Launcher
 from funcmla.kernels.portable import cache as cache_kernels
 from funcmla.kernels.portable import merge, prefill
 from funcmla.kernels.portable import slots as slot_kernels
 from funcmla.kernels.prefill_call import Prefill
+from funcmla.kernels.runtime.launch import Launcher
 from funcmla.kernels.targets import Target
 
 
@@ -78,20 +78,27 @@ class KernelPrimitives(Primitives):
         return True
 
     def append(self, cache: Cache, batch: Batch, latent: Tensor, rope: Tensor) -> None:
-        paged, table = records.paged(cache, self.target), records.table(cache, batch)
-        requests = records.requests(batch)
+        paged, table = (
+            kernel_arguments.paged(cache, self.target),
+            kernel_arguments.table(cache, batch),
+        )
+        requests = kernel_arguments.requests(batch)
         cache_kernels.append(self.launch, self.target, paged, requests, table, (latent, rope))
         torch.autograd.graph.increment_version(cache.pages)
 
     def gather(self, cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered:
-        paged = records.as_stored(cache) if dtype is None else records.paged(cache, self.target)
-        where = paged, records.requests(batch), records.table(cache, batch)
+        paged = (
+            kernel_arguments.as_stored(cache)
+            if dtype is None
+            else kernel_arguments.paged(cache, self.target)
+        )
+        where = paged, kernel_arguments.requests(batch), kernel_arguments.table(cache, batch)
         starts, keys = key_start(cache, batch), key_count(cache, batch)
         found = cache_kernels.gather(self.launch, self.target, *where, starts, keys, dtype)
         return Gathered(*found, starts)
 
     def write_slots(self, cache: Cache, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
-        paged = records.paged(cache, self.target)
+        paged = kernel_arguments.paged(cache, self.target)
         slot_kernels.write(self.launch, self.target, paged, slots, (latent, rope))
         torch.autograd.graph.increment_version(cache.pages)
 
@@ -100,7 +107,7 @@ class KernelPrimitives(Primitives):
         first, shifted = (start, 0) if first_position is None else (first_position, 1)
         columns = request.contiguous(), start.contiguous(), first.contiguous()
         owners = slot_kernels.Owners(*columns, shifted, len(start) - 1, len(request))
-        paged = records.paged(cache, self.target)
+        paged = kernel_arguments.paged(cache, self.target)
         slot_kernels.read(self.launch, self.target, paged, table, owners, out)
         torch.autograd.graph.increment_version(out)
 
@@ -115,7 +122,7 @@ class KernelPrimitives(Primitives):
         out = x.new_empty((tokens, heads, matrices.shape[2]), dtype=dtype)
         if not width:
             return out.zero_()
-        if is_followed(x) and self._declines("a function's result needs a gradient"):
+        if is_tracked(x) and self._declines("a function's result needs a gradient"):
             return super().project(x, matrices, dtype)
         if x.dtype != dtype or matrices.dtype != dtype:
             x, matrices = x.to(dtype), matrices.to(dtype)
@@ -138,15 +145,15 @@ class KernelPrimitives(Primitives):
             return self.finish(
                 carry or empty_state(call.out_shape, dtype, call.device), None, dtype
             )
-        if carry is not None and (is_followed(*carry) or not all(x.is_contiguous() for x in carry)):
+        if carry is not None and (is_tracked(*carry) or not all(x.is_contiguous() for x in carry)):
             return self.finish(
                 self.attend(scoring, call, keys, found, None, torch.float32), carry, dtype
             )
-        requests = records.requests(call.batch, call.out_shape[1], scoring.causal)
+        requests = kernel_arguments.requests(call.batch, call.out_shape[1], scoring.causal)
         queries = mods.added_to(requests, call.batch), scoring.scale
         work = Prefill(*call.q, *keys, found.key_start, *queries, carry, dtype, mods.functions)
         if mods.wants_stencil:
-            work = work._replace(stencil_keys=records.most_keys(call.cache, call.batch))
+            work = work._replace(stencil_keys=kernel_arguments.most_keys(call.cache, call.batch))
         state = State(*self.dispatch(work, self.launch))
         return carry if carry is not None and state.out is carry.out else state
 
@@ -165,16 +172,16 @@ class KernelPrimitives(Primitives):
     ) -> Decode | None:
         """Returns None if there is nothing to attend. All that it reads is in a replay's key."""
         q, cache, batch = call.q, call.cache, call.batch
-        (tokens, heads, _), table = q.content.shape, records.table(cache, batch)
+        (tokens, heads, _), table = q.content.shape, kernel_arguments.table(cache, batch)
         if not (tokens and table.capacity and request_window(batch)):
             return None
         return Decode(
             *q,
-            records.paged(cache, self.target),
-            mods.added_to(records.requests(batch, heads, scoring.causal), batch),
+            kernel_arguments.paged(cache, self.target),
+            mods.added_to(kernel_arguments.requests(batch, heads, scoring.causal), batch),
             table,
             scoring.scale,
-            records.typical_query_len(batch) * heads,
+            kernel_arguments.typical_query_len(batch) * heads,
             dtype,
             mods.functions,
         )
@@ -187,7 +194,9 @@ class KernelPrimitives(Primitives):
             return super().attend_varlen(scoring, q, keys, query_start, key_start)
         if not (tokens and len(keys.value)):
             return empty_state((tokens, heads, keys.value.shape[2]), dtype, q.content.device)
-        requests = records.varlen_requests(query_start.contiguous(), tokens, heads, scoring.causal)
+        requests = kernel_arguments.varlen_requests(
+            query_start.contiguous(), tokens, heads, scoring.causal
+        )
         work = Prefill(*q, *keys, key_start.contiguous(), requests, scoring.scale, None, dtype)
         return State(*self.dispatch(work, self.launch))
 
@@ -213,7 +222,7 @@ class KernelPrimitives(Primitives):
 
 def _merge_obstacle(*states: State) -> str | None:
     parts = [part for state in states for part in state]
-    if is_followed(*parts):
+    if is_tracked(*parts):
         return "a state needs a gradient"
     return "a state is float64" if any(part.dtype == torch.float64 for part in parts) else None
 

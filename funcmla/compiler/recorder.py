@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from funcmla.compiler.backends import InTorch, choose
+from funcmla.compiler.dry_run import PeakMemory, on_meta
 from funcmla.compiler.lowered import Lowered, Step
-from funcmla.compiler.meta import PeakMemory, on_meta
 from funcmla.core.batch import Batch, on_host, token_count
 from funcmla.core.cache import Cache, stored_width
 from funcmla.core.call import Call

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from funcmla.compiler import dispatch, records
+from funcmla.compiler import dispatch, kernel_arguments
 from funcmla.compiler.mods.binding import NO_MODS, Mods
 from funcmla.core.batch import Batch
 from funcmla.core.call import Call
 from funcmla.core.memo import REPLAY, memo_of
 from funcmla.core.scoring import Scoring
-from funcmla.kernels import replay
-from funcmla.kernels.launch import Launcher
+from funcmla.kernels.runtime import replay
+from funcmla.kernels.runtime.launch import Launcher
 
 if TYPE_CHECKING:
     from funcmla.compiler.kernel_primitives import KernelPrimitives
@@ -43,7 +43,7 @@ def decode(
 ) -> tuple[Tensor, ...] | None:
     """Returns decode's state by a replay, or None with nothing launched."""
     (content, rope), cache = call.q, call.cache
-    pages, (number, pointer) = cache.pages, records.scale(cache)
+    pages, (number, pointer) = cache.pages, kernel_arguments.scale(cache)
     captured = () if mods is NO_MODS else mods.tensors
     key = (
         REPLAY,
@@ -56,7 +56,7 @@ def decode(
         replay.layout(content),
         replay.layout(rope),
         replay.layout(pages),
-        records.FORMAT_CODES[pages.dtype],
+        kernel_arguments.FORMAT_CODES[pages.dtype],
         None if pointer is None else pointer.dtype,
         mods is not NO_MODS and (mods.identity, *map(replay.layout, captured)),
     )
@@ -80,8 +80,8 @@ def _prepare_decode(
         return ops.dispatch(work._replace(cache=cache, empty=empty), launch)
 
     # Asked for again, so that a copy which every call makes anew is not taken to be fixed.
-    requests = records.requests(call.batch, work.requests.heads, scoring.causal)
-    fields = *requests, *records.table(call.cache, call.batch)
+    requests = kernel_arguments.requests(call.batch, work.requests.heads, scoring.causal)
+    fields = *requests, *kernel_arguments.table(call.cache, call.batch)
     fixed = {id(field): field for field in fields if isinstance(field, Tensor)}
     inputs = *call.q, cache.pages, *cache.scale, *mods.tensors
     return replay.prepare(wrapper, inputs, [*fixed.values()], ops.gpu)

@@ -14,9 +14,9 @@ from torch import Tensor
 from funcmla.core import checks
 from funcmla.core.lengths import DeviceLengths, HostLengths, Integers, Ranges, send_ranges
 from funcmla.core.memo import IDLE, LOCATED, memoised
-from funcmla.core.modes import outliving_the_call, outside_the_graph, untracked
 from funcmla.core.pytree import describe, node
 from funcmla.core.shard import Shard
+from funcmla.core.torch_modes import outliving_the_call, outside_the_graph, untracked
 
 UNSHARDED = Shard()
 BY_HANDLE: weakref.WeakValueDictionary[int, "Batch"] = weakref.WeakValueDictionary()
@@ -262,7 +262,7 @@ def narrow(
     return with_lengths(batch, new)
 
 
-def select(batch: Batch, wanted: NDArray[np.bool_]) -> Batch:
+def only_requests(batch: Batch, wanted: NDArray[np.bool_]) -> Batch:
     """The batch in which only the `wanted` requests of the window have tokens and keys."""
     old = batch._lengths
     assert isinstance(old, HostLengths)
@@ -278,4 +278,4 @@ def select(batch: Batch, wanted: NDArray[np.bool_]) -> Batch:
 
 def idle(batch: Batch) -> Batch:
     """The batch without any of its requests."""
-    return memoised(batch, IDLE, lambda: select(batch, np.zeros(batch._lengths.count, bool)))
+    return memoised(batch, IDLE, lambda: only_requests(batch, np.zeros(batch._lengths.count, bool)))

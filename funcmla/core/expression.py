@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcmla.core import opaque
+from funcmla.core import custom_ops, expression_names
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call, Queries, checked_call
-from funcmla.core.modes import is_autocasting, is_followed, outside_the_graph, without_autocast
 from funcmla.core.primitives import TORCH, Primitives, name_of
 from funcmla.core.state import State
+from funcmla.core.torch_modes import is_autocasting, is_tracked, outside_the_graph, without_autocast
 from funcmla.core.weights import Weights
 
 AttentionFunction = Callable[..., State]
@@ -23,11 +23,11 @@ AttentionFunction = Callable[..., State]
 class Expression(ABC):
     """An attention function that can run under any interpreter of the primitives."""
 
-    _named: opaque.Named
+    _named: expression_names.Named
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling():
-            self.__dict__["_named"] = opaque.named(self)
+            self.__dict__["_named"] = expression_names.named(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(value for name, value in vars(self).items() if name != "_named")
@@ -48,13 +48,16 @@ class Expression(ABC):
         `out` is latent wide.
         """
         if torch.compiler.is_compiling():
-            parts, matrices = opaque.as_list(q), [] if weights is None else [weights.uk, weights.uv]
-            followed = is_followed(*parts, *matrices, cache.pages, cache.scale)
-            if followed or opaque.is_built_around_a_tensor(self):
+            parts, matrices = (
+                custom_ops.as_list(q),
+                [] if weights is None else [weights.uk, weights.uv],
+            )
+            tracked = is_tracked(*parts, *matrices, cache.pages, cache.scale)
+            if tracked or expression_names.is_built_around_a_tensor(self):
                 return outside_the_graph(self, q, cache, batch, weights)
-            context = cache.pages, *opaque.flatten(cache, batch)
-            name, recording = opaque.name_of(self), torch.is_grad_enabled()
-            return State(*opaque.ATTEND(name, recording, parts, matrices, *context))
+            context = cache.pages, *custom_ops.flatten(cache, batch)
+            name, recording = expression_names.name_of(self), torch.is_grad_enabled()
+            return State(*custom_ops.ATTEND(name, recording, parts, matrices, *context))
         return self.evaluate(TORCH, checked_call(q, cache, batch, weights))
 
     def evaluate(self, ops: Primitives, call: Call) -> State:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.refusal import refuse_gradient
+from funcmla.core.torch_modes import is_in_torch_func, refuse_gradient
 
 Scale = float | Tensor | None
 
@@ -22,10 +22,10 @@ class Plain:
     def stored(self, pages: Tensor) -> Tensor:
         return pages
 
-    def encode(self, rows: Tensor, scale: Scale) -> Tensor:
+    def quantise(self, rows: Tensor, scale: Scale) -> Tensor:
         return rows
 
-    def decode(self, rows: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
+    def dequantise(self, rows: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
         return rows.to(dtype)
 
 
@@ -43,7 +43,7 @@ class Float8:
         refuse_gradient("float8 pages cannot have a gradient; detach them", pages)
         return same_bits(pages, torch.uint8)
 
-    def encode(self, rows: Tensor, scale: Scale) -> Tensor:
+    def quantise(self, rows: Tensor, scale: Scale) -> Tensor:
         """Returns the rows' bytes. It saturates, where a bare cast would overflow to NaN."""
         message = "rows require a gradient, which a float8 cache cannot keep; detach them"
         refuse_gradient(message, rows)
@@ -52,7 +52,7 @@ class Float8:
         scaled = (rows.float() / _factor(scale)).detach().clamp(-largest, largest)
         return same_bits(scaled.to(self.dtype), torch.uint8)
 
-    def decode(self, rows: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
+    def dequantise(self, rows: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
         """Returns the values of rows taken from `stored`."""
         exact = torch.promote_types(dtype, torch.float32)
         return (same_bits(rows, self.dtype).to(exact) * _factor(scale)).to(dtype)
@@ -71,7 +71,7 @@ def _factor(scale: Scale) -> float | Tensor:
 
 
 def same_bits(value: Tensor, dtype: torch.dtype) -> Tensor:
-    if not torch._C._are_functorch_transforms_active():
+    if not is_in_torch_func():
         return value.view(dtype)
     viewed: Tensor = _SameBits.apply(value, dtype)  # type: ignore[no-untyped-call]
     return viewed

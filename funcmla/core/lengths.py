@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import register_pytree_node
 
-from funcmla.core.modes import outliving_the_call
 from funcmla.core.pytree import node
 from funcmla.core.shard import Shard
+from funcmla.core.torch_modes import outliving_the_call
 
 Integers = NDArray[np.int64]
 

@@ -24,7 +24,7 @@ wait for the garbage collector. A key is one of these constants, or a tuple that
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from funcmla.core.modes import outliving_the_call
+from funcmla.core.torch_modes import outliving_the_call
 
 if TYPE_CHECKING:
     from funcmla.core.batch import Batch

@@ -12,8 +12,8 @@ from funcmla.core.batch import Batch, ranges, traced_on_host
 from funcmla.core.cache import Cache, format_of, stored, with_pages
 from funcmla.core.lengths import HostLengths, upload
 from funcmla.core.memo import FITS, UPLOADED, memoised
-from funcmla.core.modes import is_vmapped, outside_the_graph
 from funcmla.core.pytree import describe
+from funcmla.core.torch_modes import is_vmapped, outside_the_graph
 
 
 class Gathered(NamedTuple):
@@ -140,7 +140,7 @@ def read_rows(cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered
         rows = rows.masked_fill(padding[:, None], 0)
     positions = batch.shard.position(local).masked_fill(padding, -1)
     if dtype is not None:
-        rows = format_of(cache).decode(rows, cache.scale, dtype)
+        rows = format_of(cache).dequantise(rows, cache.scale, dtype)
     return Gathered(rows, positions, starts)
 
 
@@ -152,7 +152,7 @@ def write_rows(cache: Cache, batch: Batch, rows: Tensor) -> None:
     token = torch.arange(len(slot), device=slot.device)
     source = torch.where(kept, token, kept.int().argmax())
     slot = torch.where(kept[source], slot[source], 0)
-    rows = format_of(cache).encode(rows, cache.scale)
+    rows = format_of(cache).quantise(rows, cache.scale)
     values = torch.where(kept[source, None], rows[source], pages[0, 0])
     pages[slot // cache.page_size, slot % cache.page_size] = values
 
@@ -169,5 +169,5 @@ def with_rows(cache: Cache, batch: Batch, rows: Tensor) -> Cache:
     last = token.new_zeros(spare + 1).scatter_reduce(0, slot, token, "amax")
     slot = torch.where(last[slot] == token, slot, spare)
     flat = torch.cat([pages.flatten(0, 1), pages.new_zeros(1, pages.shape[2])])
-    written = flat.index_put((slot,), format_of(cache).encode(rows, cache.scale))
+    written = flat.index_put((slot,), format_of(cache).quantise(rows, cache.scale))
     return with_pages(cache, written[:spare].view(pages.shape))

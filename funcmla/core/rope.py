@@ -10,8 +10,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.modes import outliving_the_call
 from funcmla.core.state import wide
+from funcmla.core.torch_modes import outliving_the_call
 
 
 @dataclass(frozen=True)

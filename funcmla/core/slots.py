@@ -23,7 +23,7 @@ def write_slots(cache: Cache, slots: Tensor, rows: Tensor) -> None:
     kept = slots >= 0
     slots, rows = slots[kept], rows[kept]
     _check_range("slot_mapping holds slot", slots, len(cache.pages) * cache.page_size)
-    rows = format_of(cache).encode(rows, cache.scale)
+    rows = format_of(cache).quantise(rows, cache.scale)
     stored(cache)[slots // cache.page_size, slots % cache.page_size] = rows
 
 
@@ -39,7 +39,7 @@ def read_tokens(cache: Cache, table: Tensor, tokens: PackedTokens, out: Tensor) 
     page = table[request, column]
     _check_range("block_table holds page", page, len(cache.pages))
     rows = stored(cache)[page, position % cache.page_size]
-    out[token] = format_of(cache).decode(rows, cache.scale, out.dtype)
+    out[token] = format_of(cache).dequantise(rows, cache.scale, out.dtype)
 
 
 def _check_range(what: str, values: Tensor, count: int) -> None:

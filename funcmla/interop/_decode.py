@@ -10,10 +10,10 @@ from funcmla.compiler.jit import Jit, jit
 from funcmla.core.attention import attention
 from funcmla.core.batch import UNSHARDED, device_batch
 from funcmla.core.cache import Cache
-from funcmla.core.modes import is_followed
 from funcmla.core.scoring import Query
 from funcmla.core.shard import Shard
 from funcmla.core.state import State, wide
+from funcmla.core.torch_modes import is_tracked
 
 
 def decode_uniform(
@@ -61,7 +61,7 @@ def decode_ragged(
     # Unmasked queries must be folded into heads, which needs as many of them in every request.
     starts, token = query_start.long(), torch.arange(tokens, device=query_start.device)
     unowned = (token >= starts[-1])[:, None]
-    if is_followed(*q, cache.pages):
+    if is_tracked(*q, cache.pages):
         # Padding may hold NaN, which would reach the cache's gradient even at a weight of zero.
         q = Query(*(part.masked_fill(unowned[..., None], 0) for part in q))
     padded = q.rows((starts[:-1, None] + token[:longest]).clamp(0, tokens - 1))
@@ -88,7 +88,7 @@ def _attend(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     """Causal attention. It serves a request's lone query unmasked too, as that sees every key."""
-    if torch.compiler.is_compiling() and not is_followed(latent, rope, pages):
+    if torch.compiler.is_compiling() and not is_tracked(latent, rope, pages):
         lengths = query_start, seq_lens, table, longest, rank, world
         out, lse = _OPERATOR(latent, rope, pages, *lengths, scale)
         return out, lse

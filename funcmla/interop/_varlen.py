@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from funcmla.compiler.operations import varlen_attention
+from funcmla.compiler.functions import varlen_attention
 from funcmla.core import checks
 from funcmla.core.cache import Cache
-from funcmla.core.modes import is_followed
 from funcmla.core.scoring import Query
 from funcmla.core.shard import Shard
 from funcmla.core.state import State
+from funcmla.core.torch_modes import is_tracked
 from funcmla.interop import _arguments as arguments
 from funcmla.interop._decode import decode_ragged
 
@@ -89,7 +89,7 @@ def joined_cache(k: Tensor, v: Tensor) -> Cache:
     checks.tensor("k", k, ("pages", "page_size", "1", "rope"))
     checks.alike("v", checks.tensor("v", v, ("pages", "page_size", "1", "latent")), "k", k)
     (pages, page_size, groups, latent), rope = v.shape, k.shape[3]
-    if groups == 1 and k.shape[:3] == v.shape[:3] and is_followed(k, v):
+    if groups == 1 and k.shape[:3] == v.shape[:3] and is_tracked(k, v):
         # A copy, because autograd would give the rope columns of a widened `v` no gradient.
         return Cache(torch.cat([v, k], 3)[:, :, 0], latent_dim=latent, rope_dim=rope)
     # An axis of one element has no meaningful stride.

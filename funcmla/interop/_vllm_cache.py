@@ -7,9 +7,8 @@ from torch import Tensor
 from funcmla.compiler.backends import choose
 from funcmla.core import checks
 from funcmla.core.cache import Cache
-from funcmla.core.modes import is_followed
-from funcmla.core.refusal import refuse_gradient
 from funcmla.core.slots import PackedTokens
+from funcmla.core.torch_modes import is_tracked, refuse_gradient
 from funcmla.interop import _arguments as arguments
 
 _PLAIN = {
@@ -33,7 +32,7 @@ def concat_and_cache_mla(
 
     A float8 cache receives the rows divided by `scale`, unless `skip_scale`, and saturates.
     """
-    if torch.compiler.is_compiling() and not is_followed(kv_c, k_pe, kv_cache):
+    if torch.compiler.is_compiling() and not is_tracked(kv_c, k_pe, kv_cache):
         _WRITE(kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale, skip_scale)
         return
     checks.tensor("kv_c", kv_c, ("rows", "latent"))
@@ -69,7 +68,7 @@ def gather_and_maybe_dequant_cache(
     With b = `token_to_seq[i]`, row i is request b's position `seq_starts[b] + i - cu_seq_lens[b]`.
     Starts need not be multiples of the page size.
     """
-    if torch.compiler.is_compiling() and not is_followed(src_cache, dst, scale):
+    if torch.compiler.is_compiling() and not is_tracked(src_cache, dst, scale):
         where = block_table, cu_seq_lens, token_to_seq, num_tokens
         _READ(src_cache, dst, *where, kv_cache_dtype, scale, seq_starts)
         return

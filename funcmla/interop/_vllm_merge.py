@@ -4,10 +4,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from funcmla.compiler.operations import merge
+from funcmla.compiler.functions import merge
 from funcmla.core import checks
-from funcmla.core.refusal import refuse_gradient
 from funcmla.core.state import State, rows_of, wide
+from funcmla.core.torch_modes import refuse_gradient
 from funcmla.interop._arguments import check_shape
 
 

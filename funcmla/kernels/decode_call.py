@@ -9,9 +9,9 @@ from torch import Tensor
 
 from funcmla.kernels.arguments import Paged, Requests, Split, Table, dense
 from funcmla.kernels.generated import PLAIN_ATTENTION, ModFunctions
-from funcmla.kernels.launch import Launch, Launcher
 from funcmla.kernels.portable.combine import MOST_PIECES, combine
-from funcmla.kernels.portable.survey import survey_requests, with_spans
+from funcmla.kernels.portable.mask_ranges import survey_requests, with_spans
+from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 
 

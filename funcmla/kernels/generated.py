@@ -61,7 +61,7 @@ class ModFunctions:
 
     mask: Any
     score: Any
-    bounds: Any  # of the mask over ranges, for `survey`
+    bounds: Any  # of the mask over ranges, for `mask_ranges`
     cap: float  # if not 0, `score` lies between -1 and 1, and is still to be multiplied by this
 
     def __repr__(self) -> str:

@@ -8,9 +8,9 @@ from torch import Tensor
 from funcmla.kernels.arguments import Requests, dense
 from funcmla.kernels.device.prefill_work import Packed
 from funcmla.kernels.generated import PLAIN_ATTENTION, ModFunctions
-from funcmla.kernels.launch import Launcher
-from funcmla.kernels.portable.stencil import with_stencil
-from funcmla.kernels.portable.survey import survey_blocks, with_spans
+from funcmla.kernels.portable.mask_bits import with_stencil
+from funcmla.kernels.portable.mask_ranges import survey_blocks, with_spans
+from funcmla.kernels.runtime.launch import Launcher
 
 # About half of a data-centre GPU's L2.
 KEYS_IN_L2 = 32 * 2**20

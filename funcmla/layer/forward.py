@@ -5,16 +5,16 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm
 
-from funcmla.compiler.operations import append
+from funcmla.compiler.functions import append
 from funcmla.core import checks
 from funcmla.core.batch import Batch, on_host
 from funcmla.core.cache import Cache, check_operand
 from funcmla.core.call import checked_call
 from funcmla.core.expression import AttentionFunction, as_expression
-from funcmla.core.modes import without_autocast
 from funcmla.core.primitives import TORCH
 from funcmla.core.rope import cos_and_sin, turn
 from funcmla.core.state import wide
+from funcmla.core.torch_modes import without_autocast
 from funcmla.core.weights import Weights
 from funcmla.layer.params import LayerParams, check_params
 from funcmla.layer.positions import positions_of

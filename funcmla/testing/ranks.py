@@ -16,6 +16,7 @@ from funcmla.core.cache import Cache, stored, with_pages
 from funcmla.core.groups import Group, Wait
 from funcmla.core.paging import bound_to, read_rows
 from funcmla.core.shard import Shard
+from funcmla.core.torch_modes import is_in_torch_func
 
 T = TypeVar("T")
 
@@ -84,7 +85,7 @@ def simulate_ranks(world: int, fn: Callable[[SimulatedGroup], T]) -> list[T]:
     meeting = _Meeting(checks.integer("world", world, 1))
     if not callable(fn):
         raise TypeError(f"fn must be a function of a group, got {type(fn).__name__}")
-    if torch._C._are_functorch_transforms_active():
+    if is_in_torch_func():
         raise ValueError(
             "simulate_ranks runs threads, which torch.func cannot follow; call it outside"
         )

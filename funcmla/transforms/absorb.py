@@ -9,10 +9,10 @@ from torch import Tensor
 from funcmla.core.batch import on_host
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
-from funcmla.core.modes import is_followed
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Query
 from funcmla.core.state import State
+from funcmla.core.torch_modes import is_tracked
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,7 +33,7 @@ class Absorb(Expression):
         if weights is None:
             return self.f.run(ops, call, carry, dtype)
         content = q.content
-        if torch.is_grad_enabled() and not on_host(batch) and is_followed(weights.uk):
+        if torch.is_grad_enabled() and not on_host(batch) and is_tracked(weights.uk):
             # Padding may hold NaN, which would reach `uk`'s gradient even at a weight of zero.
             content = content.masked_fill(batch.positions[:, None, None] < 0, 0)
         absorbed = Query(ops.project(content, weights.uk, call.dtype), q.rope)

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.batch import UNSHARDED, Batch, on_host, select, with_lengths
+from funcmla.core.batch import UNSHARDED, Batch, on_host, only_requests, with_lengths
 from funcmla.core.cache import stored_width, with_pages
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.groups import Group, as_group
 from funcmla.core.lengths import HostLengths
 from funcmla.core.memo import EXCHANGE, memoised
-from funcmla.core.modes import is_followed
 from funcmla.core.paging import check_gather
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Query
 from funcmla.core.shard import Shard
 from funcmla.core.state import State, empty_state
+from funcmla.core.torch_modes import is_tracked
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -128,7 +128,7 @@ def _exchange(batch: Batch) -> tuple[Batch, Batch]:
     def derive() -> tuple[Batch, Batch]:
         given = on_host(batch)
         assert given is not None
-        wanted = on_host(select(batch, given.query_lens > 0))
+        wanted = on_host(only_requests(batch, given.query_lens > 0))
         assert wanted is not None
         _check_starts(wanted, batch.shard)
         sent = replace(wanted, padded=True)
@@ -175,7 +175,7 @@ def _padded_bytes(tensor: Tensor) -> int:
 
 
 def _refuse_gradients(*values: object) -> None:
-    if is_followed(*values):
+    if is_tracked(*values):
         raise ValueError(
             "dcp cannot be differentiated or used under torch.func, as its collectives would drop "
             "the other ranks' gradients; call it under torch.no_grad()"

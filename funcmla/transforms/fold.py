@@ -12,11 +12,11 @@ from funcmla.core.batch import Batch, idle, narrow, send_together
 from funcmla.core.call import Call
 from funcmla.core.expression import Expression
 from funcmla.core.lengths import HostLengths
-from funcmla.core.modes import is_followed
 from funcmla.core.plan import Span
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Query
 from funcmla.core.state import State, empty_state, rows_of, wide
+from funcmla.core.torch_modes import is_tracked
 from funcmla.core.weights import Weights
 
 NO_TOKENS = slice(0, 0)
@@ -48,7 +48,7 @@ class Fold(Expression):
         planned, every_token, state = self.tasks(call), slice(0, call.out_shape[0]), carry
         tasks = [task for task in planned if task.tokens != NO_TOKENS]
         calls: Iterator[Call] = (call.narrowed(task.batch, task.tokens) for task in tasks)
-        if len(tasks) != 1 and torch.is_grad_enabled() and is_followed(*call.tensors()):
+        if len(tasks) != 1 and torch.is_grad_enabled() and is_tracked(*call.tensors()):
             if not every_token.stop:
                 # Zeros made here would have no link to the arguments, and `backward` would raise.
                 return planned[0].f.run(ops, call.on(idle(call.batch)), carry, dtype)
@@ -76,7 +76,7 @@ def _fold_in(ops: Primitives, f: Expression, call: Call, state: State, tokens: s
     after = f.run(ops, call, before, state.out.dtype)
     if after is before:
         return state
-    if is_followed(*after):
+    if is_tracked(*after):
         pairs = zip(state, after, strict=True)
         return State(*(old.slice_scatter(new, 0, tokens.start, tokens.stop) for old, new in pairs))
     before.out.copy_(after.out)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from funcmla.core.batch import Batch, idle, on_host, select, token_count
+from funcmla.core.batch import Batch, idle, on_host, only_requests, token_count
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.lengths import HostLengths, upload
@@ -104,7 +104,7 @@ def _split(batch: Batch, lengths: HostLengths, rule: Rule | AbsorbingIsCheaper) 
         if len(requests := mask.nonzero()[0]):
             reach[side] = slice(*lengths.starts[[requests[0], requests[-1] + 1]].tolist())
     sides = [
-        Side(side, select(batch, members[side]), reach[side])
+        Side(side, only_requests(batch, members[side]), reach[side])
         for side in sorted(reach, key=lambda side: reach[side].start)
     ]
     if sum(run.stop - run.start for run in reach.values()) == lengths.tokens:

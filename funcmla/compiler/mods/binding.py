@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcmla.compiler.mods import bounds, values
+from funcmla.compiler.mods import bounds, emit
 from funcmla.compiler.mods.graph import Node, Unsupported, in_order, inputs_of
 from funcmla.compiler.mods.reach import check_reach
 from funcmla.compiler.mods.tracing import trace
 from funcmla.core.batch import Batch, request_window
 from funcmla.core.call import Call
-from funcmla.core.modes import is_followed
 from funcmla.core.primitives import name_of
 from funcmla.core.scoring import Scoring, is_device_function
+from funcmla.core.torch_modes import is_tracked
 from funcmla.kernels import generated
 from funcmla.kernels.arguments import Captured, ModInputs, Requests
 from funcmla.kernels.targets import Target
@@ -39,7 +39,7 @@ class Mods(NamedTuple):
     @property
     def obstacle(self) -> str | None:
         """Why they must run in PyTorch, if they must. No gradient flows through a mask."""
-        if self.score_tensors and is_followed(*self.score_tensors):
+        if self.score_tensors and is_tracked(*self.score_tensors):
             return "score_mod captures a tensor that needs a gradient"
         return None
 
@@ -107,10 +107,10 @@ def _bind(role: str, mod: Callable[..., Any] | None, call: Call, target: Target)
             f"{role} {name_of(mod)} uses {what}, which does not compile into a kernel; "
             'use backend="torch", or write the mod as a @triton.jit function'
         ) from what
-    graph, cap = values.split_cap(graph)
+    graph, cap = emit.split_cap(graph)
     check_reach(role, graph, tensors, call)
     # The tanh instruction errs less than 16-bit keys do, and is several times cheaper.
-    source = values.source(graph, scores, target.capability > 0, call.dtype.itemsize == 2)
+    source = emit.source(graph, scores, target.capability > 0, call.dtype.itemsize == 2)
     function = generated.device_function(source)
     return _Bound(
         function, tuple(_placed(role, tensor, call.device) for tensor in tensors), graph, cap
@@ -121,7 +121,7 @@ def _placed(role: str, tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.device == device or device.type == "meta":
         return tensor
     if tensor.is_cpu and not tensor.ndim:  # PyTorch takes it as a number
-        if role == "score_mod" and is_followed(tensor):
+        if role == "score_mod" and is_tracked(tensor):
             return tensor  # no kernel will get it
         return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
     raise ValueError(f"{role} captures a tensor on {tensor.device}, but q is on {device}; move it")

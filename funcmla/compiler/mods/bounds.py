@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
+from funcmla.compiler.mods.emit import Writer
 from funcmla.compiler.mods.extents import Extent, fits, of_dtype, unwrapped
 from funcmla.compiler.mods.graph import INTEGERS, Node, in_order, inputs_of
-from funcmla.compiler.mods.values import Writer
 
 TRUE, FALSE = "(zero == 0)", "(zero != 0)"
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from funcmla.compiler.mods.graph import INDICES, INTEGERS, SCORE, Node, Unsupported, cast
-from funcmla.compiler.mods.operations import apply, name_of
+from funcmla.compiler.mods.torch_ops import apply, name_of
 
 
 class Traced(NamedTuple):

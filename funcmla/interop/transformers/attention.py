@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function
 
-from funcmla.core.modes import is_followed
+from funcmla.core.torch_modes import is_tracked
 from funcmla.core.weights import Weights
 from funcmla.interop.transformers.history import History, Padded
 from funcmla.interop.transformers.models import kv_b_weight
@@ -69,7 +69,7 @@ def _attend(
     options, step = forward.options, forward.step
     requests, heads, columns, width = query.shape
     # `dcp` refuses too, but only after the write has tied the pages to the autograd graph.
-    if options.group is not None and is_followed(query, *rows, weight):
+    if options.group is not None and is_tracked(query, *rows, weight):
         raise ValueError(
             "a model patched with a group cannot be differentiated; call it under torch.no_grad()"
         )

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from funcmla.compiler.operations import append, gather
+from funcmla.compiler.functions import append, gather
 from funcmla.core.cache import Cache, with_pages
 from funcmla.core.lengths import upload
 from funcmla.interop.transformers.step import Step
@@ -38,10 +38,10 @@ class History:
                 f"{layer}; pass a cache that this model filled"
             )
         cache = _writable(cache, step.table.pool_size, latent)
-        followed = torch.is_grad_enabled() and any(
+        tracked = torch.is_grad_enabled() and any(
             tensor.requires_grad for tensor in (latent, rope, cache.pages)
         )
-        cache = append(cache, step.real.batch, (latent, rope), donate=not followed, backend=backend)
+        cache = append(cache, step.real.batch, (latent, rope), donate=not tracked, backend=backend)
         self.layers[layer] = cache
         return cache
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from funcmla.core.modes import is_autocasting
+from funcmla.core.torch_modes import is_autocasting, is_intercepted
 
 # Of a model's own classes, these only launch kernels. Experts may wait for the GPU.
 _PLAIN_ENDINGS = ("DecoderLayer", "Attention", "MLA", "MLP", "RMSNorm")
@@ -59,9 +59,7 @@ def is_watched() -> bool:
     return bool(
         torch.is_grad_enabled()
         or is_autocasting()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack()
+        or is_intercepted()
         or torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
         or torch.cuda.is_current_stream_capturing()

@@ -20,7 +20,7 @@ def load_scale(scale):
 
 
 @triton.jit
-def decode(stored, dtype: tl.constexpr, FORMAT: tl.constexpr):
+def dequantise(stored, dtype: tl.constexpr, FORMAT: tl.constexpr):
     """Stored values as `dtype`, not yet scaled. Every float8 is exact in every wider float."""
     if stored.dtype == tl.uint8:
         # As float16 with its bias of 15, these bits are the value times 2^(FORMAT - 15).
@@ -33,7 +33,7 @@ def decode(stored, dtype: tl.constexpr, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def encode(values, FORMAT: tl.constexpr):
+def quantise(values, FORMAT: tl.constexpr):
     """The bytes of float32 `values`, rounded to nearest even, and saturating."""
     size = tl.minimum(tl.abs(values), 448.0 if FORMAT == E4M3FN else 240.0)
     bits = size.to(tl.int32, bitcast=True)
@@ -54,7 +54,7 @@ def load_values(pages, rows, live, columns, scale, WIDTH: tl.constexpr, FORMAT: 
     """Returns the values of some cache rows, with zeros in place of whatever is not live."""
     values = load_rows(pages, rows, live, columns, WIDTH)
     if FORMAT != PLAIN:
-        values = decode(values, tl.float32, FORMAT) * load_scale(scale)
+        values = dequantise(values, tl.float32, FORMAT) * load_scale(scale)
     return values
 
 
@@ -65,5 +65,5 @@ def store_values(
 ):  # fmt: skip
     """Writes columns `FIRST + columns` of the live cache rows. Float8 pages must be bytes."""
     if FORMAT != PLAIN:
-        values = encode(tl.div_rn(values.to(tl.float32), load_scale(scale)), FORMAT)
+        values = quantise(tl.div_rn(values.to(tl.float32), load_scale(scale)), FORMAT)
     tl.store(pointers(pages, rows, FIRST + columns), values, within(live, columns, WIDTH))

@@ -26,6 +26,9 @@ from funcmla.kernels.device.decode_work import begin_walk, slot_lses, slot_sums
 from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored, weigh
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.softmax import FLOOR, softmax_end
+from funcmla.kernels.hopper.barriers import signal, wait_for
+from funcmla.kernels.hopper.compat import barrier
+from funcmla.kernels.hopper.copies import prefetch_integers, store_sums
 from funcmla.kernels.hopper.decode_limits import loads_by_tma, shared_refusal
 from funcmla.kernels.hopper.decode_loader import (
     HALVES,
@@ -37,19 +40,15 @@ from funcmla.kernels.hopper.decode_loader import (
     load,
 )
 from funcmla.kernels.hopper.descriptors import describable, describe
-from funcmla.kernels.hopper.moves import prefetch_integers, store_sums
-from funcmla.kernels.hopper.names import (
+from funcmla.kernels.hopper.layouts import (
     accumulator,
-    barrier,
     each_column,
     each_row,
     hide_from,
     keys_from,
-    signal,
     threads,
-    wait_for,
 )
-from funcmla.kernels.launch import Launch, Launcher
+from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 
 

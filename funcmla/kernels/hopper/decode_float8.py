@@ -36,19 +36,12 @@ from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescore
 from funcmla.kernels.device.requests import load_page, visible_keys
 from funcmla.kernels.device.rows import offsets, store_rows
 from funcmla.kernels.device.softmax import FLOOR, LN_2, LOG2_E, softmax_end
+from funcmla.kernels.hopper.compat import barrier
+from funcmla.kernels.hopper.copies import copy_rows, copyable
 from funcmla.kernels.hopper.decode_limits import shared_refusal
 from funcmla.kernels.hopper.float8_operands import by_column, stage_queries, widen
-from funcmla.kernels.hopper.moves import copy_rows, copyable
-from funcmla.kernels.hopper.names import (
-    TILE,
-    VECTOR,
-    accumulator,
-    barrier,
-    each_column,
-    each_row,
-    threads,
-)
-from funcmla.kernels.launch import Launch, Launcher
+from funcmla.kernels.hopper.layouts import TILE, VECTOR, accumulator, each_column, each_row, threads
+from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import float8_tile
 

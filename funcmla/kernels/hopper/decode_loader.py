@@ -10,18 +10,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from funcmla.kernels.device.decode_work import Piece, next_piece, walking, write_record
 from funcmla.kernels.device.requests import Sight, clamp, load_page
 from funcmla.kernels.device.rows import offsets
+from funcmla.kernels.hopper.barriers import barriers, wait_until_free
+from funcmla.kernels.hopper.copies import copy_rows, prefetch_bytes, signal_copied
 from funcmla.kernels.hopper.descriptors import load_tile
-from funcmla.kernels.hopper.moves import copy_rows, prefetch_bytes, signal_copied
-from funcmla.kernels.hopper.names import (
-    TILE,
-    VECTOR,
-    barriers,
-    coalesced,
-    each_row,
-    threads,
-    wait_until_free,
-)
-from funcmla.kernels.hopper.notes import allocate_notes, read_note, write_note
+from funcmla.kernels.hopper.layouts import TILE, VECTOR, coalesced, each_row, threads
+from funcmla.kernels.hopper.mailbox import allocate_notes, read_note, write_note
 
 ROWS = gl.constexpr(64)
 KEYS = gl.constexpr(64)

@@ -15,7 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from funcmla.kernels.hopper.names import tma_load
+from funcmla.kernels.hopper.compat import tma_load
 
 _END = 2**30
 END = gl.constexpr(_END)

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from funcmla.kernels.device.requests import clamp
 from funcmla.kernels.device.rows import offsets, within
-from funcmla.kernels.hopper.names import coalesced, each_column, each_row
+from funcmla.kernels.hopper.layouts import coalesced, each_column, each_row
 
 
 @gluon.jit

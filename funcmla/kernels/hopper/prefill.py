@@ -27,17 +27,10 @@ from funcmla.kernels.device.mods import (
 from funcmla.kernels.device.prefill_work import clear_tiles, finish_rows
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.softmax import FLOOR
+from funcmla.kernels.hopper.barriers import signal, wait_for
+from funcmla.kernels.hopper.copies import prefetch_integers, store_sums
 from funcmla.kernels.hopper.descriptors import describable, describe
-from funcmla.kernels.hopper.moves import prefetch_integers, store_sums
-from funcmla.kernels.hopper.names import (
-    accumulator,
-    each_column,
-    each_row,
-    hide_from,
-    keys_from,
-    signal,
-    wait_for,
-)
+from funcmla.kernels.hopper.layouts import accumulator, each_column, each_row, hide_from, keys_from
 from funcmla.kernels.hopper.prefill_loader import (
     STAGES,
     allocate,
@@ -46,8 +39,8 @@ from funcmla.kernels.hopper.prefill_loader import (
     draw_blocks,
     load,
 )
-from funcmla.kernels.launch import Launch, Launcher
 from funcmla.kernels.prefill_call import Prefill, programs, shared_arguments
+from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import padded
 

@@ -10,12 +10,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from funcmla.kernels.device.chaining import let_next_kernel_start, wait_for_previous_kernel
+from funcmla.kernels.device.dependent_launch import let_next_kernel_start, wait_for_previous_kernel
 from funcmla.kernels.device.prefill_work import Block, find_block, has_work
 from funcmla.kernels.device.requests import Sight, ceil_div, clamp
+from funcmla.kernels.hopper.barriers import barriers, signal, wait_for, wait_until_free
 from funcmla.kernels.hopper.descriptors import load_tile
-from funcmla.kernels.hopper.names import TILE, barriers, signal, threads, wait_for, wait_until_free
-from funcmla.kernels.hopper.notes import allocate_notes, read_note, write_note
+from funcmla.kernels.hopper.layouts import TILE, threads
+from funcmla.kernels.hopper.mailbox import allocate_notes, read_note, write_note
 
 STAGES = gl.constexpr(2)
 # The next block is drawn this many tiles from the end: in time, but late enough to balance well.

@@ -15,7 +15,7 @@ from funcmla.kernels.device.requests import (
     sight_in_table,
 )
 from funcmla.kernels.device.rows import load_rows, offsets, store_rows
-from funcmla.kernels.launch import Launch, Launcher
+from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import INTERPRETER, Target
 
 COLUMNS = tl.constexpr(256)

@@ -7,8 +7,8 @@ kernel's time is all latency, so a program reads all n pieces at once, in a tile
 import triton
 import triton.language as tl
 
-from funcmla.kernels.device.chaining import wait_for_previous_kernel
 from funcmla.kernels.device.decode_work import read_record, slot_lses, slot_of_piece, slot_sums
+from funcmla.kernels.device.dependent_launch import wait_for_previous_kernel
 from funcmla.kernels.device.requests import ceil_div
 from funcmla.kernels.device.rows import store_rows
 from funcmla.kernels.device.softmax import FLOOR, LOG2_E

@@ -14,12 +14,12 @@ from funcmla.kernels.device.decode_work import (
     walking,
     write_record,
 )
-from funcmla.kernels.device.formats import PLAIN, decode, load_scale
+from funcmla.kernels.device.formats import PLAIN, dequantise, load_scale
 from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored, weigh
 from funcmla.kernels.device.requests import load_page, visible_keys
 from funcmla.kernels.device.rows import load_rows, offsets, store_rows
 from funcmla.kernels.device.softmax import FLOOR, softmax_end
-from funcmla.kernels.launch import Launch, Launcher
+from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import decode_tile, padded
 
@@ -42,7 +42,7 @@ def _streamed_scores(
     for first in range(0, WIDTH, STREAMED_COLUMNS):
         columns = first + tl.arange(0, STREAMED_COLUMNS)
         query = load_rows(q, q_rows, q_live, columns, WIDTH)
-        keys = decode(load_rows(pages, rows, live, columns, WIDTH, FIRST), query.dtype, FORMAT)
+        keys = dequantise(load_rows(pages, rows, live, columns, WIDTH, FIRST), query.dtype, FORMAT)
         scores = tl.dot(query, keys.T, scores, input_precision="ieee")
     return scores
 
@@ -98,7 +98,7 @@ def paged_decode(
                 live = tl.arange(0, KEYS) < stop - at
                 # The loop carries the next page number, so tile loads never wait for the table.
                 page = _pages_at(table, piece, at + KEYS, stop, PAGE, KEYS)
-                latent = decode(load_rows(tile, rows, live, columns, LATENT), dtype, FORMAT)
+                latent = dequantise(load_rows(tile, rows, live, columns, LATENT), dtype, FORMAT)
                 scores = tl.zeros([ROWS, KEYS], tl.float32)
                 if STREAMED:
                     scores = _streamed_scores(
@@ -110,7 +110,7 @@ def paged_decode(
                 else:
                     if ROPE:
                         rope = load_rows(tile, rows, live, tl.arange(0, ROPE_COLUMNS), ROPE, LATENT)
-                        rope = decode(rope, dtype, FORMAT)
+                        rope = dequantise(rope, dtype, FORMAT)
                         scores = tl.dot(query_rope, rope.T, scores, input_precision="ieee")
                     scores = tl.dot(query, latent.T, scores, input_precision="ieee")
                 scores = rescored(requests, scores, scale, queries, key[None, :], MODS)

@@ -8,7 +8,7 @@ from torch import Tensor
 from funcmla.kernels.arguments import view
 from funcmla.kernels.device.rows import load_rows, offsets, store_rows
 from funcmla.kernels.device.softmax import merge_pair
-from funcmla.kernels.launch import Launch, Launcher
+from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.tiles import padded
 
 

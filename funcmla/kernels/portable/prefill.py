@@ -17,8 +17,8 @@ from funcmla.kernels.device.prefill_work import clear_tiles, find_block, finish_
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.rows import load_rows, offsets, store_rows
 from funcmla.kernels.device.softmax import FLOOR
-from funcmla.kernels.launch import Launch, Launcher
 from funcmla.kernels.prefill_call import Prefill, programs, shared_arguments
+from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import Tile, aligned, padded, prefill_tile
 

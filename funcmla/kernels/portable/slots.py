@@ -10,7 +10,7 @@ from torch import Tensor
 from funcmla.kernels.arguments import Paged, view
 from funcmla.kernels.device.formats import load_values, store_values
 from funcmla.kernels.device.rows import offsets, pointers, within
-from funcmla.kernels.launch import Launch, Launcher
+from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import INTERPRETER, Target
 
 COLUMNS = tl.constexpr(256)

@@ -1,4 +1,7 @@
-"""PyTorch's modes that bear on a call: autograd, `torch.func`, autocast and the compiler."""
+"""PyTorch's modes that bear on a call: autograd, `torch.func`, autocast and the compiler.
+
+Every use of PyTorch's private `torch._C` is here.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,9 +15,9 @@ from torch.autograd import forward_ad
 T = TypeVar("T")
 
 
-def is_followed(*values: object) -> bool:
+def is_tracked(*values: object) -> bool:
     """True under autograd, forward-mode differentiation, or a `torch.func` transform."""
-    if torch._C._are_functorch_transforms_active():
+    if is_in_torch_func():
         return True
     if torch.compiler.is_compiling():
         wanted = (isinstance(value, Tensor) and value.requires_grad for value in values)
@@ -40,7 +43,7 @@ def with_autograd() -> Iterator[None]:
 
 def outliving_the_call() -> AbstractContextManager[None]:
     """Tensors made here are tied to neither inference mode nor a `torch.func` transform."""
-    tied = torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active()
+    tied = torch.is_inference_mode_enabled() or is_in_torch_func()
     return _untied() if tied else nullcontext()
 
 
@@ -62,6 +65,14 @@ def is_vmapped(indices: Tensor) -> bool:
 
 
 is_autocasting = torch._C._is_any_autocast_enabled
+is_in_torch_func = torch._C._are_functorch_transforms_active
+
+
+def is_intercepted() -> bool:
+    """Returns whether `torch.func`, forward-mode AD or a dispatch mode sees each operation."""
+    return bool(
+        is_in_torch_func() or forward_ad._current_level >= 0 or torch._C._len_torch_dispatch_stack()
+    )
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
@@ -75,3 +86,31 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
 def outside_the_graph(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
     """Under `torch.compile`, breaks the graph: for gradients, and for work on host lengths."""
     return function(*arguments, **options)
+
+
+def refuse_gradient(message: str, *values: Tensor) -> None:
+    """Raises `ValueError` if a value is being differentiated, in either mode. `vmap` passes."""
+    if is_tracked(*values):
+        outside_the_graph(_Tripwire.apply, message, torch.is_grad_enabled(), *values)
+
+
+class _Tripwire(torch.autograd.Function):
+    """`requires_grad` tells only of the innermost transform, but each one in turn meets this."""
+
+    @staticmethod
+    def forward(message: str, recording: bool, *values: Tensor) -> Tensor:
+        return values[0].new_empty(0)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.message, recording, *_ = inputs
+        if recording and any(ctx.needs_input_grad):
+            raise ValueError(ctx.message)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise ValueError(ctx.message)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *inputs: Any) -> tuple[Tensor, None]:
+        return _Tripwire.apply(*inputs), None  # type: ignore[no-untyped-call]

@@ -12,9 +12,9 @@ import torch
 import triton
 from torch import Tensor
 
-from funcmla.kernels import interpreter
 from funcmla.kernels.arguments import View
-from funcmla.kernels.loaded import Loaded
+from funcmla.kernels.runtime import interpreter
+from funcmla.kernels.runtime.direct_launch import Loaded
 
 
 class Launch(NamedTuple):

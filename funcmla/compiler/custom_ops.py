@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcmla.compiler import operations
-from funcmla.core import opaque
+from funcmla.compiler import functions
+from funcmla.core import custom_ops
 from funcmla.core.state import State
 
 
 def _append(backend: str, rows: list[Tensor], *context: Any) -> None:
-    cache, batch = opaque.unflatten(*context)
-    operations.append(cache, batch, opaque.from_list(rows), donate=True, backend=backend)
+    cache, batch = custom_ops.unflatten(*context)
+    functions.append(cache, batch, custom_ops.from_list(rows), donate=True, backend=backend)
 
 
 def _merge(backend: str, outs: list[Tensor], lses: list[Tensor]) -> Any:
-    return opaque.contiguous(operations.merge(*map(State, outs, lses), backend=backend))
+    return custom_ops.contiguous(functions.merge(*map(State, outs, lses), backend=backend))
 
 
 def _merge_fake(backend: str, outs: list[Tensor], lses: list[Tensor]) -> Any:
@@ -29,23 +29,23 @@ def _merge_fake(backend: str, outs: list[Tensor], lses: list[Tensor]) -> Any:
 
 
 def _varlen(backend: str, tensors: list[Tensor], longest: int, scale: float, causal: bool) -> Any:
-    state = operations.varlen_attention(
+    state = functions.varlen_attention(
         *tensors, max_query_len=longest, scale=scale, causal=causal, backend=backend
     )
-    return opaque.contiguous(state)
+    return custom_ops.contiguous(state)
 
 
-opaque.define(
-    f"append(str backend, Tensor[] rows, Tensor(a!) pages, {opaque.CONTEXT}) -> ()",
+custom_ops.define(
+    f"append(str backend, Tensor[] rows, Tensor(a!) pages, {custom_ops.CONTEXT}) -> ()",
     _append,
     lambda *_: None,
 )
-opaque.define(
+custom_ops.define(
     "merge(str backend, Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", _merge, _merge_fake
 )
-opaque.define(
+custom_ops.define(
     "varlen(str backend, Tensor[] tensors, SymInt longest, float scale, bool causal)"
     " -> (Tensor, Tensor)",
     _varlen,
-    lambda backend, tensors, *_: opaque.fake_state(tensors[0], tensors[2].shape[2]),
+    lambda backend, tensors, *_: custom_ops.fake_state(tensors[0], tensors[2].shape[2]),
 )

@@ -13,7 +13,7 @@ from funcmla.kernels.device.mods import mask_of, prefill_rows
 from funcmla.kernels.device.prefill_work import Packed, block_in_slot
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.generated import ModFunctions
-from funcmla.kernels.launch import Launch, Launcher
+from funcmla.kernels.runtime.launch import Launch, Launcher
 
 KEYS = tl.constexpr(256)  # a multiple of every tile's
 MOST_BYTES = 2**28

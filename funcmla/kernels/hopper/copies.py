@@ -6,7 +6,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from funcmla.kernels.device.rows import store_rows, within
-from funcmla.kernels.hopper.names import copy_async, each_column, each_row, signal, threads
+from funcmla.kernels.hopper.barriers import signal
+from funcmla.kernels.hopper.compat import copy_async
+from funcmla.kernels.hopper.layouts import each_column, each_row, threads
 
 
 def copyable(rows: Tensor) -> Tensor:

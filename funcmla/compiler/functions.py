@@ -7,14 +7,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from funcmla.compiler.backends import InTorch, check_backend, choose
-from funcmla.core import checks, opaque
+from funcmla.core import checks, custom_ops
 from funcmla.core.batch import Batch, for_all_requests, traced_on_host
 from funcmla.core.cache import Cache, check_operand, with_pages
 from funcmla.core.call import check_tokens
-from funcmla.core.modes import is_followed, outside_the_graph, without_autocast
 from funcmla.core.paging import Gathered, bound_to, check_gather, with_rows
 from funcmla.core.scoring import Scoring
 from funcmla.core.state import State, checked_state
+from funcmla.core.torch_modes import is_tracked, outside_the_graph, without_autocast
 from funcmla.core.varlen import checked_varlen
 
 NewRows = (
@@ -33,10 +33,10 @@ def append(
     """
     checks.instance("donate", donate, bool)
     if torch.compiler.is_compiling():
-        if is_followed(*(parts := opaque.as_list(rows)), cache.pages, cache.scale):
+        if is_tracked(*(parts := custom_ops.as_list(rows)), cache.pages, cache.scale):
             return outside_the_graph(append, cache, batch, rows, donate=donate, backend=backend)
         cache = cache if donate else with_pages(cache, cache.pages.clone())
-        torch.ops.funcmla.append(backend, parts, cache.pages, *opaque.flatten(cache, batch))
+        torch.ops.funcmla.append(backend, parts, cache.pages, *custom_ops.flatten(cache, batch))
         return cache
     batch = bound_to(cache, batch)
     widths = ("latent", cache.latent_dim), cache.rope_dim
@@ -44,7 +44,7 @@ def append(
     check_operand("rows", latent, cache)
     check_tokens("rows", len(latent), batch)
     ops = choose(check_backend(backend), latent, rope, cache.pages, cache.scale)
-    if isinstance(ops, InTorch) and is_followed(latent, rope, cache.pages, cache.scale):
+    if isinstance(ops, InTorch) and is_tracked(latent, rope, cache.pages, cache.scale):
         written = with_rows(cache, batch, torch.cat([latent, rope], -1))
         return _overwrite(cache, written) if donate else written
     cache = cache if donate else with_pages(cache, cache.pages.clone())
@@ -95,7 +95,7 @@ def merge(*states: State, backend: str = "auto") -> State:
         raise ValueError("merge needs at least one state")
     if torch.compiler.is_compiling():
         outs, lses = [state[0] for state in states], [state[1] for state in states]
-        if is_followed(*outs, *lses):
+        if is_tracked(*outs, *lses):
             return outside_the_graph(merge, *states, backend=backend)
         return State(*torch.ops.funcmla.merge(backend, outs, lses))
     states = tuple(checked_state(f"states[{i}]", state) for i, state in enumerate(states))
@@ -130,7 +130,7 @@ def varlen_attention(
     """
     if torch.compiler.is_compiling():
         tensors = [q, k, v, query_start, key_start]
-        if is_followed(*tensors):
+        if is_tracked(*tensors):
             options = {"max_query_len": max_query_len, "scale": scale, "causal": causal}
             return outside_the_graph(varlen_attention, *tensors, **options, backend=backend)
         return State(*torch.ops.funcmla.varlen(backend, tensors, max_query_len, scale, causal))

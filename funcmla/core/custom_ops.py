@@ -4,10 +4,7 @@ Traced code must not read a batch's host lengths or plan its chunks, or it would
 each. So an operator is given an expression's name and a host batch's handle, and looks both up.
 """
 
-import itertools
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -16,10 +13,11 @@ from torch.utils._pytree import tree_map_only
 
 from funcmla.core.batch import BY_HANDLE, Batch, device_batch
 from funcmla.core.cache import Cache
+from funcmla.core.expression_names import by_name
 from funcmla.core.lengths import DeviceLengths
-from funcmla.core.modes import with_autograd
 from funcmla.core.shard import Shard
 from funcmla.core.state import State, wide
+from funcmla.core.torch_modes import with_autograd
 from funcmla.core.weights import Weights
 
 _LIBRARY = torch.library.Library("funcmla", "FRAGMENT")
@@ -73,71 +71,6 @@ def fake_state(like: Tensor, value: int) -> tuple[Tensor, Tensor]:
     return like.new_empty((*rows, value)), like.new_empty(rows, dtype=wide(like.dtype))
 
 
-@dataclass(eq=False)
-class Named:
-    """Equal expressions share one, so that layers which each build their own share a graph."""
-
-    name: str
-    expression: Any
-
-
-_by_value: weakref.WeakValueDictionary[Any, Named] = weakref.WeakValueDictionary()
-_by_name: weakref.WeakValueDictionary[str, Named] = weakref.WeakValueDictionary()
-_built_while_tracing: set[Named] = set()
-_numbers = itertools.count()
-
-
-def named(expression: Any) -> Named:
-    """It is known by its name for as long as the result is kept."""
-    # The registry holds a twin, since the expression holds its `Named` and would never be freed.
-    twin = object.__new__(type(expression))
-    twin.__dict__.update(vars(expression))
-    fresh = Named(f"expression {next(_numbers)}", twin)
-    try:
-        found = _by_value.setdefault(twin, fresh)
-    except TypeError:  # it holds a function that cannot be hashed
-        found = fresh
-    return _by_name.setdefault(found.name, found)
-
-
-def name_of(expression: Any) -> str:
-    if hasattr(expression, "_named"):
-        name: str = expression._named.name
-        return name
-    return _name_for_good(_blueprint(expression))
-
-
-def is_built_around_a_tensor(expression: Any) -> bool:
-    """Named inside traced code, it would keep the first call's tensor for all later calls."""
-    return not hasattr(expression, "_named") and _has_tensor(_blueprint(expression))
-
-
-def _has_tensor(blueprint: Any) -> bool:
-    if type(blueprint) is tuple:
-        return any(_has_tensor(part) for part in blueprint[1:])
-    return isinstance(blueprint, Tensor)
-
-
-def _blueprint(value: Any) -> Any:
-    """An expression that is built inside traced code does not exist yet, but its parts do."""
-    if not hasattr(value, "__dataclass_fields__"):
-        return value
-    return type(value), *[_blueprint(getattr(value, field.name)) for field in fields(value)]
-
-
-def _build(blueprint: Any) -> Any:
-    return blueprint[0](*map(_build, blueprint[1:])) if type(blueprint) is tuple else blueprint
-
-
-def _name_for_good(blueprint: Any) -> str:
-    _built_while_tracing.add(found := named(_build(blueprint)))
-    return found.name
-
-
-# What `torch.compiler.assume_constant_result` sets; calling that would import the compiler.
-_name_for_good._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def _attend(name: str, recording: bool, *arguments: Any) -> Any:
     """`recording` is whether gradients were enabled in the traced code."""
     if not recording:
@@ -149,7 +82,7 @@ def _attend(name: str, recording: bool, *arguments: Any) -> Any:
         out, lse = _call(name, *arguments)
     if out.requires_grad or lse.requires_grad:
         raise ValueError(
-            f"{_by_name[name].expression} captures a tensor that requires a gradient, which "
+            f"{by_name(name)} captures a tensor that requires a gradient, which "
             "torch.compile cannot see; call it through torch.compiler.disable, or under "
             "torch.no_grad()"
         )
@@ -157,7 +90,7 @@ def _attend(name: str, recording: bool, *arguments: Any) -> Any:
 
 
 def _call(name: str, q: list[Tensor], weights: list[Tensor], *context: Any) -> Any:
-    expression = _by_name[name].expression
+    expression = by_name(name)
     return contiguous(
         expression(from_list(q), *unflatten(*context), Weights(*weights) if weights else None)
     )

@@ -14,8 +14,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 
-from funcmla.kernels.costs import Cost, cost_of
-from funcmla.kernels.launch import CompileError, Launch
+from funcmla.kernels.runtime.costs import Cost, cost_of
+from funcmla.kernels.runtime.launch import CompileError, Launch
 from funcmla.kernels.targets import Target
 
 

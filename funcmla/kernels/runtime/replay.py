@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcmla.kernels.launch import Launch, Launcher, already_loaded
-from funcmla.kernels.loaded import Encoder, Loaded, is_hooked
+from funcmla.kernels.runtime.direct_launch import Encoder, Loaded, is_hooked
+from funcmla.kernels.runtime.launch import Launch, Launcher, already_loaded
 
 Allocator = Callable[..., Tensor]
 Wrapper = Callable[[Launcher, Allocator], Sequence[Tensor]]

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from funcmla.kernels.hopper.names import VECTOR, barriers, signal, wait_for
+from funcmla.kernels.hopper.barriers import barriers, signal, wait_for
+from funcmla.kernels.hopper.layouts import VECTOR
 
 FIELDS = gl.constexpr(16)
 

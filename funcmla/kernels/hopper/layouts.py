@@ -1,13 +1,7 @@
-"""Gluon calls that were renamed between Triton releases, and the layouts that kernels share."""
+"""The register and shared-memory layouts that kernels share, and indices that suit them."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -55,30 +49,3 @@ def hide_from(scores, limit):
     # is against a constant, and the columns take no registers.
     reach = limit[:, None] - (key & 6)[None, :]
     return gl.where((key & -7)[None, :] < reach, scores, -float("inf"))
-
-
-@gluon.jit
-def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr = 1):
-    ring = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(ring.index(i), count=ARRIVALS)
-    return ring
-
-
-@gluon.jit
-def wait_for(ring, n, wanted=True):
-    """Waits for the n-th use of a ring of barriers."""
-    mbarrier.wait(ring.index(n % ring.shape[0]), n // ring.shape[0] & 1, wanted)
-
-
-@gluon.jit
-def wait_until_free(ring, n):
-    """Waits for the use before the n-th to end. A new barrier lets the first lap through."""
-    mbarrier.wait(ring.index(n % ring.shape[0]), (n // ring.shape[0] & 1) ^ 1)
-
-
-@gluon.jit
-def signal(ring, n):
-    """One thread arrives for its whole group, so the group first waits for all of its warps."""
-    barrier()
-    mbarrier.arrive(ring.index(n % ring.shape[0]))

@@ -15,7 +15,7 @@ from torch import Tensor
 from funcmla.kernels.arguments import Requests
 from funcmla.kernels.device.prefill_work import block_in_slot
 from funcmla.kernels.device.requests import ceil_div, global_position, query_range, sight_in_table
-from funcmla.kernels.launch import Launch, Launcher
+from funcmla.kernels.runtime.launch import Launch, Launcher
 
 PROBES = tl.constexpr(32)
 

@@ -1,0 +1,1 @@
+"""Compiling, launching and replaying kernels, whichever they are."""
