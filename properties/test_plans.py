@@ -7,24 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import funcmla as fm
-
-
-def padded(keys, cycle):
-    return math.ceil(keys / cycle) * cycle
-
-
-def vllm_chunk_count(lengths, max_keys, unit, cycle):
-    """vLLM 0.35's rule, which tests/test_vllm_layout.py holds to its recorded plans."""
-    count, free = 0, 0
-    for left in lengths:
-        free = free if left else 0
-        while left:
-            if padded(left, cycle) > free and free < unit:
-                count, free = count + 1, max_keys // unit * unit
-            taken = left if padded(left, cycle) <= free else free // unit * unit
-            free = free - padded(taken, cycle) if taken == left else 0
-            left -= taken
-    return count
+from properties.vllm_plans import padded, vllm_chunk_count
 
 
 def assert_sound(lengths, max_keys, page_size, world, interleave):

@@ -1,1 +1,1 @@
-"""Examples, errors, regressions and GPU tests."""
+"""Examples, errors, regressions and GPU tests, in folders that mirror the package."""

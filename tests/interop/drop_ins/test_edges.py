@@ -8,7 +8,7 @@ import torch
 
 from funcmla.interop import flash_attn, flash_mla, vllm
 from funcmla.interop.lse import to_state
-from tests.drop_ins.calls import (
+from tests.interop.drop_ins.calls import (
     HEADS,
     LATENT,
     WIDTH,

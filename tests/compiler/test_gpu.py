@@ -5,29 +5,10 @@ import torch
 
 import funcmla as fm
 from funcmla.testing import Case, assert_equal_states
+from tests.helpers import long_prefill, peak_bytes
 
 pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16
-
-
-def long_prefill(context, heads=16, new=2048):
-    pages = torch.randn(-(-(context + new) // 64), 64, 576, device="cuda", dtype=BF16)
-    table = torch.randperm(len(pages), device="cuda").int()[None]
-    kv_b = torch.randn(heads * 256, 512, device="cuda", dtype=BF16) / 512**0.5
-    return (
-        torch.randn(new, heads, 192, device="cuda", dtype=BF16),
-        fm.Cache(pages, latent_dim=512, rope_dim=64),
-        fm.host_batch([new], [context + new], table),
-        fm.Weights.from_kv_b(kv_b, heads, 128),
-    )
-
-
-def peak_bytes(f, arguments):
-    f(*arguments)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    f(*arguments)
-    return torch.cuda.max_memory_allocated() - before
 
 
 def test_peak_memory_is_known_beforehand_and_does_not_grow_with_the_context():

@@ -6,8 +6,7 @@ import torch
 import funcmla as fm
 from benchmarks.timing import race_graphs
 from funcmla.testing import Case, assert_equal_states
-from tests.test_faults import assert_same_bits, both_forms, ints
-from tests.test_gpu import long_prefill, peak_bytes
+from tests.helpers import assert_same_bits, both_forms, ints, long_prefill, peak_bytes
 
 pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16

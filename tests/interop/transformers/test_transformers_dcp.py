@@ -14,7 +14,7 @@ from transformers import DynamicCache
 import funcmla as fm
 from funcmla.interop.transformers import patch
 from funcmla.testing import simulate_ranks
-from tests.test_transformers_support import (
+from tests.tiny_models import (
     RENAMED_ARGUMENTS,
     assert_close,
     build,

@@ -18,9 +18,9 @@ from pyarrow import Table, parquet  # noqa: E402
 
 from funcmla.core.primitives import Primitives  # noqa: E402
 from funcmla.testing import simulate_ranks  # noqa: E402
-from tests.test_transformers_support import build  # noqa: E402
+from tests.tiny_models import build  # noqa: E402
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 with pytest.MonkeyPatch.context() as context:
     context.syspath_prepend(EXAMPLES)
     # First, because gsm8k would answer a broken lm-eval by exiting, and so end the whole run.

@@ -46,7 +46,7 @@ LAYERS = (0, 5, 11, 17, 23, 29)
 
 def example(name):
     with pytest.MonkeyPatch.context() as context:
-        context.syspath_prepend(Path(__file__).parents[1] / "examples")
+        context.syspath_prepend(Path(__file__).parents[3] / "examples")
         return importlib.import_module(name)
 
 

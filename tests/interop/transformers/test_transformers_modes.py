@@ -10,7 +10,7 @@ pytest.importorskip("transformers")
 
 from transformers import DynamicCache
 
-from tests.test_transformers_support import (
+from tests.tiny_models import (
     RENAMED_ARGUMENTS,
     assert_close,
     build,

@@ -1,4 +1,4 @@
-"""One rank of a real process group on loopback: `python -m tests.ranks_in_processes ...`."""
+"""One rank of a real process group on loopback, which test_dcp.py starts with `python -m`."""
 
 import os
 import sys

@@ -9,6 +9,7 @@ import torch
 
 import funcmla as fm
 from funcmla.testing import Case, Widths, assert_equal_states, shard_cache, simulate_ranks
+from tests.helpers import assert_same_bits, both_forms, ints
 
 BF16, INF, NAN = torch.bfloat16, math.inf, math.nan
 
@@ -45,14 +46,6 @@ def on_ranks(world, cache, batch, q, build, backend, interleave=1):
 
 def plain_dcp(group):
     return fm.dcp(fm.attention(1), group)
-
-
-def both_forms(case):
-    return [replace(case, absorbed=absorbed) for absorbed in (True, False)]
-
-
-def assert_same_bits(a, b):
-    assert torch.equal(a.out, b.out) and torch.equal(a.lse, b.lse)
 
 
 @pytest.mark.parametrize("empty", [(0, -INF), (NAN, -INF), (0, INF)], ids=str)
@@ -96,10 +89,6 @@ def test_nan_in_unused_slots_does_not_leak(backend, device):
         clean = attend(q, replace(cache, pages=cache.pages.nan_to_num(0)), batch, weights)
         for junk in (cache.pages, cache.pages.nan_to_num(0).masked_fill(cache.pages.isnan(), INF)):
             assert_same_bits(attend(q, replace(cache, pages=junk), batch, weights), clean)
-
-
-def ints(device, *lists):
-    return [torch.tensor(numbers, dtype=torch.int32, device=device) for numbers in lists]
 
 
 @pytest.mark.parametrize(

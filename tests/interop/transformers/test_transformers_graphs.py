@@ -13,8 +13,8 @@ pytest.importorskip("transformers")
 
 from transformers import DynamicCache
 
-from tests.test_transformers import KINDS
-from tests.test_transformers_support import (
+from tests.tiny_models import (
+    KINDS,
     RENAMED_ARGUMENTS,
     assert_close,
     assert_same_tokens,

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import funcmla as fm
-from properties.test_plans import vllm_chunk_count
+from properties.vllm_plans import vllm_chunk_count
 
-GOLDEN = json.loads((Path(__file__).parent / "data" / "vllm_golden.json").read_text())
+GOLDEN = json.loads((Path(__file__).parents[1] / "data" / "vllm_golden.json").read_text())
 
 
 def recorded(name):

@@ -16,7 +16,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from funcmla.interop.transformers import PagedCache, patch
-from tests.test_transformers_support import (
+from tests.tiny_models import (
     RENAMED_ARGUMENTS,
     assert_close,
     build,
@@ -132,7 +132,7 @@ def test_what_cannot_be_honoured_raises(models, device):
 
 def test_the_import_names_the_extra_when_transformers_is_missing():
     code = "import sys; sys.modules['transformers'] = None; import funcmla.interop.transformers"
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[3]
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=root)
     assert "ImportError" in result.stderr
     assert "funcmla[transformers]" in result.stderr

@@ -28,13 +28,13 @@ def run_ranks(tmp_path, job, world, library="gloo", device="cpu"):
     command = [
         sys.executable,
         "-m",
-        "tests.ranks_in_processes",
+        "tests.transforms.ranks_in_processes",
         job,
         library,
         device,
         tmp_path / "store",
     ]
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     ranks = [
         subprocess.Popen([*command, str(r), str(world)], env=env, cwd=root) for r in range(world)
     ]

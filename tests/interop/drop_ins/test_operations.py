@@ -9,7 +9,7 @@ import funcmla as fm
 from funcmla.interop import vllm
 from funcmla.interop._vllm_cache import float8_of
 from funcmla.interop.lse import to_state
-from tests.drop_ins.calls import (
+from tests.interop.drop_ins.calls import (
     FORMATS,
     PAGE,
     assert_close,

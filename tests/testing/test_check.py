@@ -125,7 +125,7 @@ def test_bad_options_are_named(options):
     ],
 )
 def test_the_examples_of_a_users_kernel(example, flags, text):
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     command = [sys.executable, root / "examples" / example, *flags]
     ran = subprocess.run(
         command, env=os.environ | {"PYTHONPATH": str(root)}, capture_output=True, text=True

@@ -8,7 +8,8 @@ import transformers
 from transformers import DynamicCache
 
 from funcmla.interop.transformers import PagedCache
-from tests.test_transformers_support import (
+from tests.tiny_models import (
+    KINDS,
     MASKS,
     RENAMED_ARGUMENTS,
     assert_close,
@@ -24,11 +25,6 @@ from tests.test_transformers_support import (
 
 __all__ = ["models", "without_gradients"]  # fixtures
 pytestmark = RENAMED_ARGUMENTS
-
-KINDS = [
-    "axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite", "longcat_flash", "minicpm3", "mistral4",
-    "sarvam_mla", "youtu",
-]  # fmt: skip
 
 
 @pytest.mark.parametrize("kind", KINDS)

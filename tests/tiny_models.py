@@ -96,3 +96,9 @@ def without_gradients():
 def models(device):
     stock = build(device=device)
     return stock, patched(stock)
+
+
+KINDS = [
+    "axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite", "longcat_flash", "minicpm3", "mistral4",
+    "sarvam_mla", "youtu",
+]  # fmt: skip

@@ -19,7 +19,7 @@ import pytest
 import torch.distributed as dist
 from hypothesis import settings
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
@@ -77,7 +77,7 @@ def tiny_checkpoints(monkeypatch):
     transformers = pytest.importorskip("transformers")
     import tokenizers
 
-    from tests.test_transformers_support import build
+    from tests.tiny_models import build
 
     model = build("deepseek_v2")
     vocabulary = {chr(32 + i): i for i in range(model.config.vocab_size)}

@@ -1,1 +1,0 @@
-"""The drop-ins, called as engines call the originals."""
