@@ -23,7 +23,7 @@ def refuse(**options: object) -> None:
 def refuse_score_options(
     dropout_p: float, window_size: Sequence[int] | None, softcap: float, alibi_slopes: object
 ) -> None:
-    """FlashAttention's ways of changing scores, each of which has its own value for "off"."""
+    """Raises if one of FlashAttention's ways of changing scores is not at its own "off" value."""
     unbounded = window_size is None or tuple(window_size) == (-1, -1)
     refuse(
         dropout_p=dropout_p or None,
@@ -51,7 +51,7 @@ def check_out(out: Tensor | None, q: Tensor, value_dim: int) -> None:
 
 
 def indices(name: str, value: Any, axes: Sequence[str], lead_name: str, lead: Tensor) -> Tensor:
-    """An int32 tensor on `lead`'s device."""
+    """Returns `value`, having checked that it is an int32 tensor on `lead`'s device."""
     found = checks.tensor(name, value, axes, (torch.int32,))
     checks.same_device(name, found, lead_name, lead)
     return found

@@ -26,7 +26,10 @@ def decode_uniform(
     causal: bool,
     shard: Shard = UNSHARDED,
 ) -> State:
-    """`q` and the result have `[requests, queries]` in place of their token axis."""
+    """Returns the state of a decode in which every request has the same number of queries.
+
+    `q` and the result have `[requests, queries]` in place of their token axis.
+    """
     requests, queries, heads, _ = q.content.shape
     # A batch takes queries before position 0 for padding, but without a mask they see every key.
     # As further heads of the last token, they do.
@@ -52,7 +55,10 @@ def decode_ragged(
     causal: bool,
     shard: Shard,
 ) -> State:
-    """Queries are packed by request. Tokens past `query_start[-1]` get the empty state."""
+    """Returns the state of a decode whose queries are packed by request.
+
+    Tokens past `query_start[-1]` get the empty state.
+    """
     tokens, requests = len(q.content), len(seq_lens)
     longest = min(max_query_len, tokens)
     if causal or longest <= 1 or not requests:
@@ -87,7 +93,10 @@ def _attend(
     world: int,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    """Causal attention. It serves a request's lone query unmasked too, as that sees every key."""
+    """Returns `(out, lse)` of causal attention.
+
+    It serves a request's lone query unmasked too, as that query sees every key.
+    """
     if torch.compiler.is_compiling() and not is_tracked(latent, rope, pages):
         lengths = query_start, seq_lens, table, longest, rank, world
         out, lse = _OPERATOR(latent, rope, pages, *lengths, scale)

@@ -51,7 +51,7 @@ def attend_paged(
     causal: bool,
     shard: Shard,
 ) -> State:
-    """`q` meets the cache's rope columns, and `q_v` its latent ones."""
+    """Attends over a paged cache: `q` meets its rope columns, and `q_v` its latent ones."""
     checks.alike("k", cache.pages, "q", q)
     checks.alike("q_v", checks.tensor("q_v", q_v, ("tokens", "heads", "latent")), "q", q)
     arguments.check_shape("q", q, (*q.shape[:2], cache.rope_dim))
@@ -85,7 +85,7 @@ def _check_query_offsets(starts: Tensor, tokens: int, longest: int) -> None:
 
 
 def joined_cache(k: Tensor, v: Tensor) -> Cache:
-    """The cache of which `v` is the latent columns and `k` the rope columns."""
+    """Returns the cache of which `v` is the latent columns and `k` the rope columns."""
     checks.tensor("k", k, ("pages", "page_size", "1", "rope"))
     checks.alike("v", checks.tensor("v", v, ("pages", "page_size", "1", "latent")), "k", k)
     (pages, page_size, groups, latent), rope = v.shape, k.shape[3]
@@ -112,7 +112,7 @@ def joined_cache(k: Tensor, v: Tensor) -> Cache:
 def global_lengths(
     q: Tensor, seqused_k: Tensor | None, cp_tot_seqused_k: Tensor | None, shard: Shard
 ) -> Tensor:
-    """Each request's length across all ranks, which is what decides what a query sees."""
+    """Returns each request's length across all ranks, which is what decides what a query sees."""
     local = arguments.indices("seqused_k", seqused_k, ("requests",), "q", q)
     if shard.world == 1 and cp_tot_seqused_k is None:
         return local

@@ -54,7 +54,7 @@ def flash_attn_varlen_func(
     gather_kv_indices: Tensor | None = None,
     gather_kv_valid_length: Tensor | None = None,
 ) -> Float[Tensor, "tokens heads value"] | tuple[Tensor, Tensor]:
-    """`out`, or `(out, lse)` with `return_softmax_lse`, for either of MLA's two calls.
+    """Returns `out`, or `(out, lse)` with `return_softmax_lse`, for either of MLA's two calls.
 
     Prefill gives packed keys and values with `cu_seqlens_k`. Decode gives `q_v`, `block_table` and
     `seqused_k`, with `v` and `k` the latent and rope columns of one cache, which the `cp_`

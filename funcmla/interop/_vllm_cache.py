@@ -117,7 +117,7 @@ def _check_rows(each: str, needed: int, **tensors: Tensor) -> None:
 def _typed_pages(
     name: str, pages: Tensor, kv_cache_dtype: str, rows_name: str, rows: Tensor
 ) -> Tensor:
-    """The pages in the dtype that `kv_cache_dtype` means, checked against the rows they serve."""
+    """Returns the pages in the dtype that `kv_cache_dtype` means, checked against `rows`."""
     axes = ("pages", "page_size", "width")
     if checks.instance("kv_cache_dtype", kv_cache_dtype, str) in _PLAIN:
         dtypes = _PLAIN[kv_cache_dtype]
@@ -136,7 +136,7 @@ def _typed_pages(
 
 
 def float8_of(device: torch.device) -> torch.dtype:
-    """The format of the bytes that vLLM keeps on this device."""
+    """Returns the float8 format of the bytes that vLLM keeps on this device."""
     on_amd = device.type == "cuda" and torch.version.hip
     if on_amd and torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx94"):
         return torch.float8_e4m3fnuz

@@ -32,7 +32,7 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
     return_softmax_lse: bool = False,
 ) -> Float[Tensor, "tokens heads value"] | tuple[Tensor, ...]:
-    """Attention over packed keys and values, whose widths may differ.
+    """Computes attention over packed keys and values, whose widths may differ.
 
     Returns `out`; `(out, lse)` with `return_softmax_lse`; or with `return_attn_probs`, those two
     and an empty dropout mask. `lse` is `[heads, tokens]`. As in FlashAttention 2, a row that sees

@@ -23,7 +23,7 @@ class FlashMLASchedMeta:
 
 
 def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta, None]:
-    """Placeholders to hand to `flash_mla_with_kvcache`, whatever the arguments."""
+    """Returns placeholders to hand to `flash_mla_with_kvcache`, whatever the arguments."""
     return FlashMLASchedMeta(), None
 
 
@@ -48,7 +48,7 @@ def flash_mla_with_kvcache(
     enable_batch_invariant: bool = False,
     use_legacy: bool = False,
 ) -> tuple[Float[Tensor, "requests queries heads value"], Float[Tensor, "requests heads queries"]]:
-    """`(out, lse)` of attention whose values are the first `head_dim_v` columns of its keys.
+    """Returns `(out, lse)` of attention whose values are the keys' first `head_dim_v` columns.
 
     A row that sees no key has output 0 and an LSE of +inf. Nothing is read on the host, so a CUDA
     graph may be replayed after `cache_seqlens` and `block_table` change. The two scheduling

@@ -19,7 +19,7 @@ def to_state(
     heads_first: bool,
     base: float = math.e,
 ) -> State:
-    """Another kernel's result as a `State`, ready for `merge`. `base` is `math.e` or 2.
+    """Returns another kernel's result as a `State`, ready for `merge`. `base` is `math.e` or 2.
 
     With `out` of `[tokens, heads, value]`, `lse` is `[heads, tokens]` if `heads_first`, else
     `[tokens, heads]`. Both may have a batch axis in front, which is folded into the tokens.
@@ -50,7 +50,7 @@ def to_state(
 def heads_first_lse(
     lse: Float[Tensor, "*batch tokens heads"], *, empty: float = -math.inf
 ) -> Float[Tensor, "*batch heads tokens"]:
-    """A state's `lse` as FlashAttention and FlashMLA lay it out, with `empty` in place of -inf."""
+    """Returns a state's `lse` as FlashAttention and FlashMLA lay it out, with `empty` for -inf."""
     if empty != -math.inf:
         lse = lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=empty)
     return lse.mT.contiguous()

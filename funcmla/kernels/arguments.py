@@ -18,7 +18,7 @@ def view(tensor: Tensor) -> View:
 
 
 def dense(tensor: Tensor) -> View:
-    """A contiguous tensor, whose strides a kernel knows."""
+    """Returns a `View` without strides, for a contiguous tensor whose layout the kernel knows."""
     return tuple.__new__(View, (tensor, ()))
 
 

@@ -30,7 +30,7 @@ class Decode(NamedTuple):
 
 @cache
 def _lanes(blocks: int, programs: int) -> int:
-    """How many of a typical request's row blocks run side by side."""
+    """Returns how many of a typical request's row blocks should run side by side."""
 
     def usefulness(lanes: int) -> float:
         busy = blocks / (-(-blocks // lanes) * lanes) * (programs // lanes * lanes)

@@ -22,7 +22,10 @@ _by_name: dict[str, Any] = {}
 
 @cache
 def device_function(source: str) -> Any:
-    """`source` defines `mod`, and may call `tl` and the functions of `arithmetic`."""
+    """Returns the function `mod` that `source` defines, as a Triton device function.
+
+    The source may call `tl` and the functions of `arithmetic`.
+    """
     callees = {name: vars(arithmetic)[name] for name in arithmetic.__all__}
     function = _define(source, inspect.getsource(arithmetic), callees)
     function.fn.source = source
@@ -31,7 +34,7 @@ def device_function(source: str) -> Any:
 
 @lru_cache(1024)
 def calling(function: Any, scores: bool) -> Any:
-    """A device function that takes a traced mod's arguments, and calls a user's."""
+    """Returns a device function that takes a traced mod's arguments, and calls a user's."""
     given, passed = ("product, scale, ", "product * scale, ") if scores else ("", "")
     indices = "request, head, q_pos, k_pos"
     source = f"def mod(tensors, {given}{indices}):\n    return theirs({passed}{indices})\n"

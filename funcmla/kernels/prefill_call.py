@@ -41,7 +41,7 @@ def programs(call: Prefill, rows: int) -> int:
 def shared_arguments(
     launch: Launcher, call: Prefill, rows: int
 ) -> tuple[dict[str, Any], tuple[Tensor, Tensor]]:
-    """The arguments of either kernel, for blocks of `rows`, and the state that it will fill.
+    """Returns the arguments of either kernel, for blocks of `rows`, and the state it will fill.
 
     Whether a state comes in, and whether it stays in float32, are decided at run time: one
     compiled kernel serves a prompt of one chunk and of many.

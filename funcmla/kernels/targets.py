@@ -13,11 +13,11 @@ class Target(NamedTuple):
 
     @property
     def capability(self) -> int:
-        """NVIDIA's compute capability, such as 90; 0 on anything else."""
+        """Returns NVIDIA's compute capability, such as 90, or 0 on anything else."""
         return int(self.name[3:]) if self.name.startswith("sm_") else 0
 
     def converts(self, float8: torch.dtype) -> bool:
-        """Whether the hardware widens this format. Otherwise kernels decode its bytes."""
+        """Returns whether the hardware widens this format. Otherwise kernels decode its bytes."""
         if self.capability >= 89 or self.name == "gfx950":
             return float8 == torch.float8_e4m3fn
         return self.name == "gfx942" and float8 == torch.float8_e4m3fnuz

@@ -86,12 +86,12 @@ HOPPER_FLOAT8 = (
 
 
 def padded(width: int) -> int:
-    """A width as tiles hold it: a power of two that the matrix units accept, or nothing."""
+    """Returns a width rounded up to a power of two that the matrix units accept. 0 stays 0."""
     return max(16, 1 << (width - 1).bit_length()) if width else 0
 
 
 def aligned(*tensors: Tensor) -> bool:
-    """Whether the compiler will know that it can load these rows 16 bytes at a time."""
+    """Returns whether the compiler will know that it can load these rows 16 bytes at a time."""
     for tensor in tensors:
         *outer, column = tensor.stride()
         if tensor.shape[-1] and (
@@ -143,7 +143,7 @@ def decode_tile(
 def prefill_tile(
     target: Target, key_width: int, value: int, itemsize: int, rows_aligned: bool
 ) -> Tile | None:
-    """None if even the smallest tile of these padded widths overflows shared memory."""
+    """Returns a tile for these padded widths, or None if the smallest overflows shared memory."""
     table = _table(target, itemsize)
     tile: Tile | None = table.prefill
     if not rows_aligned and target.capability >= 90:

@@ -177,10 +177,11 @@ class _Bounder:
 
 @lru_cache(1024)
 def source(mask: Node, reads_tensors: bool) -> str | None:
-    """A function that gives `(all, any)` of the mask, or None if it could only say "perhaps".
+    """Returns the source of a function that gives `(all, any)` of the mask over ranges.
 
-    `head`, `q_pos` and `k_pos` are pairs: the first and the last. Unless it `reads_tensors`, the
-    function needs nothing of Triton that NumPy cannot stand in for.
+    The result is None if that function could only say "perhaps". Its `head`, `q_pos` and `k_pos`
+    are pairs: the first and the last. Unless it `reads_tensors`, it needs nothing of Triton that
+    NumPy cannot stand in for.
     """
     bounder = _Bounder(reads_tensors)
     found = bounder.bound(mask)

@@ -82,7 +82,7 @@ class Writer:
         )
 
     def _compute(self, node: Node, args: list[Value], type: str, rough: bool) -> str:
-        """The node's expression, with its operands as `type`."""
+        """Returns the source of the node's expression, with its operands as `type`."""
         op, names = node.op, [arg.as_type(type) for arg in args]
         if (factor := _factor(node, rough)) is not None:
             if node.args[0] is SCORE:
@@ -139,7 +139,7 @@ def _literal(number: float) -> str:
 
 
 def _factor(node: Node, rough: bool) -> float | None:
-    """The number by which a node multiplies its first operand, if that is all it needs to do."""
+    """Returns the number by which a node multiplies its first operand, or None if it does more."""
     if node.op not in ("mul", "div") or node.dtype != torch.float32:
         return None
     if node.args[1].op != "constant" or not 2**-60 < abs(number := node.args[1].value) < 2**60:
@@ -162,7 +162,10 @@ def _load(function: str, node: Node, indices: list[Value], type: str) -> str:
 
 
 def split_cap(score: Node) -> tuple[Node, float]:
-    """`cap * tanh(x)` as those two factors, or else the score and 0. Softmax applies a cap free."""
+    """Returns `(tanh(x), cap)` for a score of `cap * tanh(x)`, or else `(score, 0)`.
+
+    Softmax applies a cap at no cost.
+    """
     if score.op == "mul":
         for bounded, cap in (score.args, score.args[::-1]):
             if bounded.op == "tanh" and cap.op == "constant" and 2**-20 < cap.value < 2**12:
@@ -172,9 +175,10 @@ def split_cap(score: Node) -> tuple[Node, float]:
 
 @lru_cache(1024)
 def source(root: Node, scores: bool, nvidia: bool, quick_tanh: bool) -> str:
-    """A function of the captured `tensors` and then the mod's own arguments, as int32.
+    """Returns the Triton source of a function that computes the graph `root`.
 
-    A score comes as `product` and `scale`, so that a constant can join the scale.
+    It takes the captured `tensors` and then the mod's own arguments, with indices as int32. A score
+    comes as `product` and `scale`, so that a constant can join the scale.
     """
     writer = Writer(nvidia, quick_tanh)
     result = writer.value(root).name

@@ -21,7 +21,10 @@ def fits(extent: Extent, dtype: torch.dtype) -> bool:
 
 
 def unwrapped(node: Node, operands: list[Extent | None]) -> Extent:
-    """An integer node's extent before it wraps to its dtype. A float operand's extent is None."""
+    """Returns an integer node's extent before it wraps to its dtype.
+
+    A float operand's extent is None.
+    """
     if node.op == "input":
         return _INPUT
     if node.op == "constant":

@@ -50,7 +50,7 @@ def cast(operand: Operand, dtype: torch.dtype) -> Node:
 
 
 def in_order(root: Node, seen: set[Node]) -> Iterator[Node]:
-    """The nodes under `root` that are not yet `seen`, each after its operands. It adds them."""
+    """Yields the nodes under `root` not yet `seen`, operands first, and adds them to `seen`."""
     stack = [root]
     while stack:
         if waiting := [arg for arg in stack[-1].args if arg not in seen]:

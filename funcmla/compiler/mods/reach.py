@@ -12,7 +12,7 @@ from funcmla.core.memo import GREATEST_INDICES, memoised
 
 @lru_cache(1024)
 def _indices(graph: Node) -> list[tuple[int, int, Node]]:
-    """Each load's slot, with each axis and its index."""
+    """Returns `(slot, axis, index)` for each axis of each load from a captured tensor."""
     loads = [node for node in in_order(graph, set()) if node.op == "load"]
     return [(load.value, *indexed) for load in loads for indexed in enumerate(load.args)]
 

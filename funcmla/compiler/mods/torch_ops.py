@@ -144,7 +144,10 @@ _BUILDERS: dict[str, Builder] = {
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    """`operator.and_`, `Tensor.__and__` and their like go by one name. Raises if it is unknown."""
+    """Returns the one name that `operator.and_`, `Tensor.__and__` and their like go by.
+
+    Raises `Unsupported` if the operation is unknown.
+    """
     name = getattr(function, "__name__", repr(function))
     name = name.strip("_") if name.startswith("__") or name in ("and_", "or_") else name
     if name not in _BUILDERS:
@@ -160,7 +163,7 @@ def _example(value: Any) -> Any:
 
 @lru_cache(4096, typed=True)
 def apply(function: Callable[..., Any], default: torch.dtype, /, *args: Any, **kwargs: Any) -> Node:
-    """The node for a call. PyTorch itself gives its dtype, which may depend on the `default`.
+    """Returns the node for a call. PyTorch gives its dtype, which may depend on the `default`.
 
     Equal calls give the same node, so tracing a mod again costs a lookup for each operation.
     """

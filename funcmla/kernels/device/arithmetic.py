@@ -20,7 +20,10 @@ __all__ = [
 
 @triton.jit
 def offset(tensor, AXIS: tl.constexpr, index, MAY_BE_NEGATIVE: tl.constexpr):
-    """Clamped, since the lanes past a tile's last query or key index too."""
+    """Returns the offset of `index` along one axis of a captured tensor.
+
+    The index is clamped, since the elements past a tile's last query or key index the tensor too.
+    """
     size = tensor.sizes[AXIS]
     if MAY_BE_NEGATIVE:
         index = tl.where(index < 0, index + size, index)
@@ -29,7 +32,10 @@ def offset(tensor, AXIS: tl.constexpr, index, MAY_BE_NEGATIVE: tl.constexpr):
 
 @triton.jit
 def read(pointer):
-    """NVIDIA only. Triton would stage a `tl.load` in shared memory, of which tiles leave none."""
+    """Loads from `pointer` with inline PTX, so it works only on NVIDIA.
+
+    Triton would stage a `tl.load` in shared memory, of which the tiles leave none.
+    """
     kind: tl.constexpr = pointer.dtype.element_ty
     BITS: tl.constexpr = max(kind.primitive_bitwidth, 8)
     PTX: tl.constexpr = f"ld.global.nc.u{BITS} $0, [$1];"
@@ -45,7 +51,7 @@ def read(pointer):
 
 @triton.jit
 def div(a, b):
-    """Correctly rounded, as a comparison may follow."""
+    """Returns `a / b` correctly rounded, as a comparison may follow."""
     if a.dtype == tl.float32:
         return tl.div_rn(a, b)
     else:
@@ -54,7 +60,7 @@ def div(a, b):
 
 @triton.jit
 def remainder(a, b):
-    """With the divisor's sign."""
+    """Returns the remainder of `a / b`, with the divisor's sign."""
     if a.dtype == tl.float32:
         # A GPU's own goes through a quotient, which in float32 may round to the next integer.
         truncated = (a.to(tl.float64) % b.to(tl.float64)).to(tl.float32)
@@ -93,5 +99,5 @@ def tanh(x):
 
 @triton.jit
 def quick_tanh(x):
-    """NVIDIA only."""
+    """Returns tanh by the hardware's approximate instruction, which only NVIDIA has."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)

@@ -64,13 +64,16 @@ def _record(split, slot):
 
 @triton.jit
 def slot_lses(split):
-    """[slots, split.rows]"""
+    """Returns a pointer to the partial results' LSEs, which are `[slots, split.rows]`."""
     return split.space.base + 8 * split.lanes * tl.num_programs(1)
 
 
 @triton.jit
 def slot_sums(split):
-    """[slots, split.rows, latent], from a multiple of 128 bytes on."""
+    """Returns a pointer to the partial outputs, which are `[slots, split.rows, latent]`.
+
+    They begin at a multiple of 128 bytes.
+    """
     return split.space.base + tl.num_programs(1) * split.lanes * (split.rows // 16 + 1) * 32
 
 
@@ -87,7 +90,7 @@ def _sizes(requests, request, table, split, ROWS: tl.constexpr, KEYS: tl.constex
 
 @triton.jit
 def _cut(items, tiles, longest):
-    """The length of a share, of the line, and that to which every item is padded."""
+    """Returns the lengths in tiles of a share, the line, and a padded item (0 if unpadded)."""
     parts, total = tl.num_programs(1), tiles + items * START_UP
     share = tl.maximum(ceil_div(total, parts), 1)
     # Items of about one length are cheaper to pad, so that no share straddles two of them.
@@ -104,7 +107,10 @@ def _cut(items, tiles, longest):
 
 @triton.jit
 def _search(groups, spans, probes, at, begin):
-    """Of requests laid from `at`: how many end by `begin`, where, and the next one's span."""
+    """Lays some requests end to end from `at`, and finds the one in which `begin` falls.
+
+    Returns how many end by `begin`, where the last of those ends, and the next one's item length.
+    """
     ends = at + tl.cumsum(groups * spans, 0)
     passed = tl.sum((ends <= begin).to(tl.int32), 0)
     span = tl.max(tl.where(probes == passed, spans, 1), 0)
@@ -148,7 +154,10 @@ def walking(walk, requests):
 
 @triton.jit
 def next_piece(walk, requests, table, split, ROWS: tl.constexpr, KEYS: tl.constexpr):
-    """The part of the walk's item in this program's share, the item's extent, and the next walk."""
+    """Returns the part of the walk's item in this share, the item's extent, and the next walk.
+
+    The extent is where the item's first and last tiles lie on the line.
+    """
     start, stop, sight, groups, tiles = _measure(requests, walk.request, table, split, ROWS, KEYS)
     first_row = start * requests.heads + (walk.group * split.lanes + walk.lane) * ROWS
     rows = tl.minimum(stop * requests.heads - first_row, ROWS)
@@ -172,7 +181,7 @@ def next_piece(walk, requests, table, split, ROWS: tl.constexpr, KEYS: tl.conste
 
 @triton.jit
 def write_record(split, walk, piece, extent):
-    """Tells `combine` of a piece that has tiles."""
+    """Records a partial piece for `combine`, and ignores a whole item. `piece` must have tiles."""
     if piece.slot >= 0:
         first_part, last_part = extent[0] // walk.share, extent[1] // walk.share
         record = _record(split, piece.slot)
@@ -184,12 +193,18 @@ def write_record(split, walk, piece, extent):
 
 @triton.jit
 def read_record(split, slot):
-    """A slot's first row and rows, and its item's first part and pieces (0 if it is unused)."""
+    """Returns a slot's first row and row count, and its item's first share and piece count.
+
+    The piece count is 0 if the slot is unused.
+    """
     record = _record(split, slot)
     return tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
 
 
 @triton.jit
 def slot_of_piece(split, first_part, lane, piece):
-    """An item's first piece ends its program's share, and each later one begins a share."""
+    """Returns the slot that holds the `piece`-th piece of an item that begins in `first_part`.
+
+    An item's first piece ends its program's share, and each later one begins a share.
+    """
     return 2 * ((first_part + piece) * split.lanes + lane) + tl.where(piece == 0, 1, 0)

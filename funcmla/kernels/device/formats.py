@@ -21,7 +21,7 @@ def load_scale(scale):
 
 @triton.jit
 def dequantise(stored, dtype: tl.constexpr, FORMAT: tl.constexpr):
-    """Stored values as `dtype`, not yet scaled. Every float8 is exact in every wider float."""
+    """Returns stored values as `dtype`, unscaled. Every float8 is exact in every wider float."""
     if stored.dtype == tl.uint8:
         # As float16 with its bias of 15, these bits are the value times 2^(FORMAT - 15).
         bits = stored.to(tl.uint16)
@@ -34,7 +34,7 @@ def dequantise(stored, dtype: tl.constexpr, FORMAT: tl.constexpr):
 
 @triton.jit
 def quantise(values, FORMAT: tl.constexpr):
-    """The bytes of float32 `values`, rounded to nearest even, and saturating."""
+    """Returns float32 `values` as float8 bytes, rounding to nearest even and saturating."""
     size = tl.minimum(tl.abs(values), 448.0 if FORMAT == E4M3FN else 240.0)
     bits = size.to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - FORMAT) << 3)

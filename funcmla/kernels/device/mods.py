@@ -38,7 +38,10 @@ def _indices(requests, rows, key):
 
 @triton.jit
 def rescored(requests, scores, scale, rows, key, MODS: tl.constexpr):
-    """A score mod's results: over `MODS.cap` if it has one, or else as exponents of two."""
+    """Returns the scores after the score mod, or unchanged if there is none.
+
+    A mod's results are divided by `MODS.cap` if it has one, or else are exponents of two.
+    """
     if MODS.score is not None:
         request, head, q_pos, k_pos = _indices(requests, rows, key)
         changed = MODS.score(requests.mods.score, scores, scale, request, head, q_pos, k_pos)
@@ -65,7 +68,7 @@ def masked(requests, scores, rows, key, MODS: tl.constexpr):
 
 @triton.jit
 def load_stencil(requests, token, at, KEYS: tl.constexpr):
-    """Each row's bits for a tile, as a tuple of words. `token` is [rows, 1]."""
+    """Returns each row's mask bits for a tile, as a tuple of words. `token` is [rows, 1]."""
     bits, width = requests.stencil
     first, words = bits + token.to(tl.int64) * width + at // 32, ()
     for i in tl.static_range((KEYS + 31) // 32):
@@ -75,7 +78,10 @@ def load_stencil(requests, token, at, KEYS: tl.constexpr):
 
 @triton.jit
 def stencil_bits(words, column):
-    """0 where hidden. Of `column`, [1, keys], only bits 1 and 2 differ between threads."""
+    """Returns the stencil's bit for each row and column, which is 0 where the key is hidden.
+
+    `column` is [1, keys], and only its bits 1 and 2 differ between threads.
+    """
     word, _ = tl.broadcast(words[0], column)
     for i in tl.static_range(1, len(words)):
         word = tl.where(column // 32 == i, words[i], word)
@@ -84,7 +90,7 @@ def stencil_bits(words, column):
 
 @triton.jit
 def weigh(scores, scale, top, total, MODS: tl.constexpr):
-    """`softmax_step`, of what `rescored` returned."""
+    """Applies `softmax_step` to scores that `rescored` returned."""
     if MODS.score is not None:
         return base_two_step(scores, MODS.cap * LOG2_E if MODS.cap != 0 else 1.0, top, total)
     else:
@@ -93,7 +99,7 @@ def weigh(scores, scale, top, total, MODS: tl.constexpr):
 
 @triton.jit
 def clear_keys(requests, piece, seen_by_all, MODS: tl.constexpr):
-    """The keys that every row of a piece is known to see, so that their tiles need no mask."""
+    """Returns the range of keys that every row of a piece is known to see, which need no mask."""
     first = piece.sight.key_from
     if requests.spans is not None:
         _, _, first, stop = load_span(requests, piece.request, piece.request < requests.size)

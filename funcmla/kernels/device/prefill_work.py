@@ -47,9 +47,10 @@ class Block(NamedTuple):
 
 @triton.jit
 def find_block(requests, packed, number, probes, ROWS: tl.constexpr):
-    """Blocks go a band of heads at a time, and within it from the last query, which sees most.
+    """Returns the block of queries that is `number`-th in the order of work.
 
-    The last slot can hold only padding, so it goes after the others.
+    Blocks go a band of heads at a time, and within a band from the last query, which sees most
+    keys. The last slot can hold only padding, so it goes after the others.
     """
     slots = ceil_div(requests.tokens, ROWS) + requests.size
     band, rest = number // (slots * packed.band), number % (slots * packed.band)
@@ -87,7 +88,7 @@ def block_in_slot(requests, packed, slot, head, probes, ROWS: tl.constexpr):
 
 @triton.jit
 def clear_tiles(block, KEYS: tl.constexpr, MODS: tl.constexpr):
-    """The first tile that needs no mask of any kind, and the first after it that does."""
+    """Returns the first tile that needs no mask of any kind, and the first after it that does."""
     if MODS.mask is not None:
         stop = tl.minimum(block.seen_by_all, block.clear_to) // KEYS
         return tl.minimum(ceil_div(block.clear_from, KEYS), stop), stop
@@ -97,7 +98,10 @@ def clear_tiles(block, KEYS: tl.constexpr, MODS: tl.constexpr):
 
 @triton.jit
 def has_work(block, resumes, stays_wide):
-    """A block that sees no key of this chunk leaves a carried state as it is."""
+    """Returns whether a block has anything to write.
+
+    A block that sees no key of this chunk leaves a carried state as it is, if that stays wide.
+    """
     return (block.rows > 0) & ((block.seen_by_any > 0) | (resumes == 0) | (stays_wide == 0))
 
 

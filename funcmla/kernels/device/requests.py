@@ -32,7 +32,7 @@ def ceil_div(x, y):
 
 @triton.jit
 def local_len(requests, n):
-    """How many of the first n positions this rank stores."""
+    """Returns how many of the first n positions this rank stores."""
     if requests.shard is not None:
         rank, world, interleave = requests.shard
         cycle = world * interleave
@@ -50,7 +50,7 @@ def global_position(requests, local):
 
 @triton.jit
 def load_start(starts, request, count, end):
-    """Entry `request` of `count + 1` offsets that rise from 0, or `end` past them."""
+    """Returns entry `request` of `count + 1` offsets that rise from 0, or `end` past them."""
     start = clamp(tl.load(starts + request, request <= count, 0), 0, end)
     return tl.where(request > count, end, tl.where(request == 0, 0, start))
 
@@ -76,7 +76,7 @@ def load_span(requests, entry, wanted):
 
 @triton.jit
 def sight_in_table(requests, request, query_stop, capacity):
-    """Keys are numbered as the request's row of the block table holds them."""
+    """Returns a request's `Sight`, with keys numbered as its row of the block table holds them."""
     real = request < requests.size
     narrowed = real & (requests.narrowed != 0)
     origin = tl.load(requests.origin + request, narrowed, 0)
@@ -90,7 +90,10 @@ def sight_in_table(requests, request, query_stop, capacity):
 
 @triton.jit
 def visible_keys(requests, sight, token):
-    """A token sees keys from `sight.key_from` up to this one. Only its global position decides."""
+    """Returns the end of the range of keys that a token sees, which starts at `sight.key_from`.
+
+    Only the token's global position decides.
+    """
     position = token + sight.shift
     past = local_len(requests, tl.maximum(position + 1, 0)) - sight.origin
     limit = tl.where(requests.causal != 0, clamp(past, 0, sight.key_to), sight.key_to)

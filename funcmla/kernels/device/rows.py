@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def offsets(tensor, outer, inner):
-    """Where the rows `[outer, inner, :]` of a `View` begin."""
+    """Returns the offsets at which the rows `[outer, inner, :]` of a `View` begin."""
     return outer.to(tl.int64) * tensor.strides[-3] + inner.to(tl.int64) * tensor.strides[-2]
 
 
@@ -17,7 +17,7 @@ def pointers(tensor, rows, columns):
 
 @triton.jit
 def within(live, columns, WIDTH: tl.constexpr):
-    """The mask of a tile whose `columns` are an aligned run that may pass `WIDTH`."""
+    """Returns the mask of a tile whose `columns` are an aligned run that may pass `WIDTH`."""
     if WIDTH % columns.shape[0] == 0:
         return live[:, None]
     else:
@@ -26,7 +26,7 @@ def within(live, columns, WIDTH: tl.constexpr):
 
 @triton.jit
 def load_rows(tensor, rows, live, columns, WIDTH: tl.constexpr, FIRST: tl.constexpr = 0):
-    """Columns `FIRST + columns` of some rows, with zeros in place of whatever is not live."""
+    """Returns columns `FIRST + columns` of some rows, with zeros for whatever is not live."""
     return tl.load(pointers(tensor, rows, FIRST + columns), within(live, columns, WIDTH), 0.0)
 
 

@@ -22,7 +22,7 @@ def softmax_step(scores, scale, top, total):
 
 @triton.jit
 def base_two_step(scores, scale, top, total):
-    """The same, where `scale` turns the scores into exponents of two."""
+    """Does `softmax_step` with a `scale` that turns the scores into exponents of two."""
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
     weights = tl.exp2(scores * scale - new_top[:, None])
     shrink = tl.exp2(top - new_top)
@@ -31,7 +31,7 @@ def base_two_step(scores, scale, top, total):
 
 @triton.jit
 def softmax_end(top, total):
-    """The factor that normalises a row's sums, and its natural LSE: 0 and -inf if it is empty."""
+    """Returns the factor that normalises a row's sums, and its natural LSE: 0 and -inf if empty."""
     return tl.where(total == 0, 0.0, 1 / total), (top + tl.log2(total)) * LN_2
 
 

@@ -29,6 +29,9 @@ def wait_until_free(ring, n):
 
 @gluon.jit
 def signal(ring, n):
-    """One thread arrives for its whole group, so the group first waits for all of its warps."""
+    """Arrives at a ring's barrier for its n-th use.
+
+    One thread arrives for its whole group, so the group first waits for all of its warps.
+    """
     barrier()
     mbarrier.arrive(ring.index(n % ring.shape[0]))

@@ -12,7 +12,10 @@ from funcmla.kernels.hopper.layouts import each_column, each_row, threads
 
 
 def copyable(rows: Tensor) -> Tensor:
-    """Rows reach shared memory 16 bytes at a time, which the compiler must be able to prove."""
+    """Returns `rows`, or a contiguous copy if they are not aligned.
+
+    Rows reach shared memory 16 bytes at a time, which the compiler must be able to prove.
+    """
     token, head, column = rows.stride()
     if not rows.shape[2] or (column == 1 and (token | head | rows.data_ptr()) % 16 == 0):
         return rows
@@ -28,21 +31,21 @@ def copy_rows(into, starts, live, WIDTH: gl.constexpr):
 
 @gluon.jit
 def signal_copied(ring, n):
-    """Like `signal`, but it takes effect only when the group's copies have landed."""
+    """Signals as `signal` does, but takes effect only when the group's copies have landed."""
     async_copy.mbarrier_arrive(ring.index(n % ring.shape[0]))
     signal(ring, n)
 
 
 @gluon.jit
 def prefetch_integers(integers, count):
-    """Asks L2 for the first 4,096, so that they travel while a kernel sets itself up."""
+    """Prefetches up to 4,096 integers into L2, so that they travel while a kernel sets up."""
     at = (integers + gl.maximum(gl.minimum(threads() * 32, count - 1), 0)).to(gl.int64)
     gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at], gl.int32, False, 1)
 
 
 @gluon.jit
 def prefetch_bytes(starts, sizes):
-    """Asks L2 for runs whose addresses and sizes are multiples of 16."""
+    """Prefetches runs of bytes into L2. Their addresses and sizes must be multiples of 16."""
     prefetch: gl.constexpr = """{
         .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;
     } // $0"""
@@ -51,7 +54,7 @@ def prefetch_bytes(starts, sizes):
 
 @gluon.constexpr_function
 def _in_runs(columns):
-    """An accumulator's layout, but with runs of four adjacent columns to a thread, not two."""
+    """Returns an accumulator's layout, but with four adjacent columns to a thread, not two."""
     in_thread = [[0, 1], [0, 2], [8, 0]] + [[0, 1 << i] for i in range(4, columns.bit_length() - 1)]
     in_warp = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(in_thread, in_warp, [[16, 0], [32, 0]], [], [64, columns])

@@ -143,7 +143,10 @@ def _store_half(base, first, rows, low, high, SIDE: gl.constexpr):
 
 @gluon.jit
 def _sum(shared, split, out, ROW_BYTES: gl.constexpr, SIDE: gl.constexpr):
-    """Holds its half as two quarters: with four groups, no instruction may name 128 registers."""
+    """Accumulates and stores one half of the output's columns, for every piece.
+
+    It holds that half as two quarters: with four groups, no instruction may name 128 registers.
+    """
     WIDTH: gl.constexpr = shared.halves.shape[2] // 2
     layout: gl.constexpr = accumulator(WIDTH)
     first, pieces = 0, 0
@@ -212,7 +215,7 @@ def refusal(call: Decode) -> str | None:
 
 
 def _describe_queries(q: Tensor, columns: int) -> Any:
-    """As one run of rows, a token's heads after another's."""
+    """Returns a TMA descriptor of the queries as one run of rows, in token then head order."""
     token, head, _ = q.stride()
     if token != head * q.shape[1] or not describable(q):
         q = q.new_empty(q.shape).copy_(q)

@@ -65,7 +65,7 @@ class Shared(NamedTuple):
 
 @gluon.jit
 def _find_rows(pages, table, piece, at, KEYS: gl.constexpr, PAGE: gl.constexpr):
-    """Where a tile's rows begin, and which of them the piece has."""
+    """Returns pointers to a tile's rows, and a mask of those that belong to the piece."""
     # Only two rows to a thread, as their addresses stay in registers.
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [gl.num_warps(), 1], [1, 0])
     key = at + gl.arange(0, KEYS, each_row(layout))
@@ -84,7 +84,7 @@ def _copy_block(shared, stage, rows, BLOCK: gl.constexpr):
 
 @gluon.jit
 def _copy_rope(shared, rows, ROPE: gl.constexpr):
-    """Also ends the tile's group of copies."""
+    """Starts copying a tile's rope columns, and commits the tile's group of copies."""
     if ROPE:
         copy_rows(shared.rope, rows[0] + shared.latents.shape[2], rows[1], ROPE // 2)
     async_copy.commit_group()
@@ -92,7 +92,10 @@ def _copy_rope(shared, rows, ROPE: gl.constexpr):
 
 @gluon.jit
 def _scores(shared, stage, zero, next_rows, ROPE: gl.constexpr):
-    """[keys, rows]. While a product runs, the next is widened and the next tile is copied."""
+    """Returns a tile's scores, as [keys, rows].
+
+    While one product runs, the next one's keys are widened and the next tile is copied.
+    """
     ROWS: gl.constexpr = shared.queries.shape[1]
     KEYS: gl.constexpr = shared.latents.shape[1]
     BLOCKS: gl.constexpr = shared.queries.shape[0] // 2
@@ -166,7 +169,10 @@ def _fold(weights):
 
 @gluon.jit
 def _add_values(shared, stage, zero, sums):
-    """Each of `sums` is [column pairs, rows]: a block's even columns, then its odd ones."""
+    """Returns `sums` with a tile's weighted values added.
+
+    Each of `sums` is [column pairs, rows]: a block's even columns, then its odd ones.
+    """
     operand: gl.constexpr = gl.DotOperandLayout(0, sums[0].type.layout, 2)
     KEYS: gl.constexpr = shared.latents.shape[1]
     running, in_use = (), ()
@@ -197,7 +203,7 @@ def _attend(
     ROPE: gl.constexpr,
     MODS: gl.constexpr,
 ):
-    """The sums of a piece whose first tile is on its way, and its rows' tops and totals."""
+    """Returns a piece's sums, and its rows' tops and totals. Its first tile must be on its way."""
     ROWS: gl.constexpr = shared.queries.shape[1]
     KEYS: gl.constexpr = shared.latents.shape[1]
     LATENT: gl.constexpr = 2 * shared.latents.shape[2]

@@ -67,10 +67,11 @@ def allocate(dtype: gl.constexpr, LATENT: gl.constexpr):
 
 @gluon.jit
 def holds_both_halves(split, ROW_BYTES: gl.constexpr):
-    """Whether all of a tile's sums wait to run beside the next tile's softmax, or only half.
+    """Returns whether both halves of a tile's sums, not one, wait for the next tile's softmax.
 
-    With several lanes the products are the limit, so it pays. But it leaves the ring too short to
-    hide DRAM, so the keys must be prefetched, which takes adjacent rows: `ROW_BYTES` is not 0.
+    They then run beside it. With several lanes the products are the limit, so that pays. But it
+    leaves the ring too short to hide DRAM, so the keys must be prefetched, which takes adjacent
+    rows: `ROW_BYTES` is not 0.
     """
     return split.lanes > 1 if ROW_BYTES else False
 
@@ -84,7 +85,7 @@ def _announce(shared, n, piece):
 
 @gluon.jit
 def announced(shared, n):
-    """The n-th piece. One with no tiles is the last."""
+    """Waits for the loader's n-th piece and returns it. A piece with no tiles marks the end."""
     x = read_note(shared.notes, n, 10)
     return Piece(x[0], x[1], x[2], x[3], x[4], x[5], Sight(x[6], x[7], x[8], x[9]))
 
@@ -111,7 +112,7 @@ def _load_other_queries(shared, queries, piece, tile):
 
 @gluon.jit
 def _load_boxes(shared, keys, table, piece, at, tile, left, PAGE: gl.constexpr):
-    """By TMA, a box to a page or a tile, whichever is smaller."""
+    """Starts loading a tile of keys by TMA, in boxes that each lie in one page and one tile."""
     _, latent, rope = keys
     BOX: gl.constexpr = latent.block_shape[3]
     HALF: gl.constexpr = latent.block_shape[4]
@@ -135,7 +136,10 @@ def _load_boxes(shared, keys, table, piece, at, tile, left, PAGE: gl.constexpr):
 
 @gluon.jit
 def _copy_rows(shared, pages, table, piece, at, tile, left, PAGE: gl.constexpr, ROPE: gl.constexpr):
-    """For pages too small for TMA: a whole group copies, each row from its own page."""
+    """Starts copying a tile of keys from pages too small for TMA.
+
+    A whole warp group copies, each row from its own page.
+    """
     HALF: gl.constexpr = shared.halves.shape[2]
     key = at + gl.arange(0, KEYS, each_row(coalesced(4)))
     live = key < piece.sight.key_to
@@ -154,7 +158,10 @@ def _copy_rows(shared, pages, table, piece, at, tile, left, PAGE: gl.constexpr, 
 def _prefetch_tile(
     pages, table, split, lane, piece, at, PAGE: gl.constexpr, ROW_BYTES: gl.constexpr
 ):
-    """The lanes that share a tile each ask L2 for a part of it, a thread to a run of rows."""
+    """Prefetches this lane's part of a tile into L2, a thread to a run of rows.
+
+    The other lanes that share the tile fetch the rest.
+    """
     RUN: gl.constexpr = min(PAGE & -PAGE, KEYS)
     stop = gl.minimum(piece.first_key + piece.tiles * KEYS, at + KEYS)
     key = at + threads() * RUN
@@ -170,7 +177,10 @@ def load(
     shared, queries, keys, requests, table, split, walk,
     PAGE: gl.constexpr, ROPE: gl.constexpr, ROW_BYTES: gl.constexpr,
 ):  # fmt: skip
-    """`keys` is the pages, and their latent and rope descriptors if TMA can read them."""
+    """Walks this program's share, announces each piece, and loads its queries and keys.
+
+    `keys` is the pages, and their latent and rope descriptors if TMA can read them.
+    """
     tile, pieces = 0, 0
     while walking(walk, requests):
         piece, extent, walk = next_piece(walk, requests, table, split, ROWS, KEYS)

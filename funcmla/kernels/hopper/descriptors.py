@@ -34,7 +34,7 @@ class _Address:
 
 
 def describable(tensor: Tensor) -> bool:
-    """Whether TMA can read an `[a, b, columns]` tensor. No columns need no descriptor."""
+    """Returns whether TMA can read an `[a, b, columns]` tensor, or it has no columns to read."""
     a, b, column = tensor.stride()
     aligned = ((a | b) * tensor.itemsize | tensor.data_ptr()) % 16 == 0
     return (aligned and column == 1 and 0 < a < 2**33 and 0 < b < 2**33) or not tensor.shape[2]
@@ -43,9 +43,10 @@ def describable(tensor: Tensor) -> bool:
 def describe(
     tensor: Tensor, row_axis: int, rows: int, columns: int, first: int = 0, width: int | None = None
 ) -> Any:
-    """Tiles of `rows` along `row_axis` (0 or 1) by `columns`, at one index of the other axis.
+    """Returns a TMA descriptor of `tensor`, whose tiles are `rows` by `columns`.
 
-    It covers `width` columns from `first` on, by default all the rest; of none, it is None.
+    The rows run along `row_axis` (0 or 1), at one index of the other axis. It covers `width`
+    columns from `first` on, by default all the rest. If there are none, the result is None.
     """
     shape, strides, dtype, other = tensor.shape, tensor.stride(), tensor.dtype, 1 - row_axis
     if not (width := shape[2] - first if width is None else width):
@@ -69,7 +70,7 @@ def _checked_fields(
     step: int,
     *tile: int,
 ) -> dict[str, Any]:
-    """A descriptor's fields, for every tensor of one layout wherever it is."""
+    """Returns a descriptor's fields, which serve every tensor of one layout at any address."""
     shape = [_END + 1, _END + 1, count, _END, width]
     strides = [2**34 - step, step, stride, step, 1]
     layout = gl.NVMMASharedLayout(128, 8 * dtype.itemsize, rank=5)

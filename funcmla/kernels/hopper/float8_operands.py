@@ -15,7 +15,7 @@ from funcmla.kernels.hopper.layouts import coalesced, each_column, each_row
 
 @gluon.jit
 def widen(pairs, SECOND: gl.constexpr):
-    """Of every two adjacent pairs of float8, the first or the second, as two float16."""
+    """Returns the first or the second of every two adjacent pairs of float8, as two float16."""
     convert: gl.constexpr = "{ .reg .b16 a, b; mov.b32 {a, b}, $1; cvt.rn.f16x2.e4m3x2 $0, " + (
         "b; }" if SECOND else "a; }"
     )
@@ -24,7 +24,7 @@ def widen(pairs, SECOND: gl.constexpr):
 
 @gluon.jit
 def by_column(pairs):
-    """From two keys' pairs of columns to two columns' pairs of keys."""
+    """Regroups two keys' pairs of columns into two columns' pairs of keys."""
     shuffle: gl.constexpr = "prmt.b32 $0, $1, 0, 0x3120;"
     return gl.inline_asm_elementwise(shuffle, "=r,r", [pairs], gl.int16, True, 2)
 
@@ -49,7 +49,10 @@ def _store_for_both_products(ring, index, block):
 
 @gluon.jit
 def stage_queries(into, q_latent, q_rope, requests, piece, ROPE: gl.constexpr):
-    """Each row is scaled into float16's range by a power of two. Returns what undoes that."""
+    """Stores a piece's queries in shared memory as float16, and returns each row's inverse scale.
+
+    Each row is scaled into float16's range by a power of two, which that factor undoes.
+    """
     ROWS: gl.constexpr = into[0].shape[1]
     LATENT: gl.constexpr = into[0].shape[0] * 64
     row = gl.arange(0, ROWS, each_row(coalesced(gl.num_warps())))

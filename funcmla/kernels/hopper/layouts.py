@@ -9,7 +9,7 @@ VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 @gluon.constexpr_function
 def coalesced(warps):
-    """Each thread moves 16 bytes of a row."""
+    """Returns a layout in which each thread moves 16 bytes of a row."""
     return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
 
 
@@ -30,20 +30,23 @@ def each_column(layout):
 
 @gluon.jit
 def threads():
-    """Each thread's number in its group."""
+    """Returns each thread's number in its group."""
     return gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
 def keys_from(first, scores):
-    """[1, keys]: an accumulator's columns, from `first` on, as one register plus constants."""
+    """Returns the key of each of an accumulator's columns, from `first` on, as [1, keys].
+
+    They are computed as one register plus constants.
+    """
     key = gl.arange(0, scores.shape[1], each_column(scores.type.layout))
     return (first + (key & 6) + (key & -7))[None, :]
 
 
 @gluon.jit
 def hide_from(scores, limit):
-    """An accumulator with -inf in each row's columns from its `limit` on."""
+    """Returns an accumulator with -inf in each row's columns from its `limit` on."""
     key = gl.arange(0, scores.shape[1], each_column(scores.type.layout))
     # Only bits 1 and 2 of a column depend on the thread. With those moved across, each comparison
     # is against a constant, and the columns take no registers.

@@ -18,7 +18,10 @@ class Notes(NamedTuple):
 
 @gluon.jit
 def allocate_notes(DEPTH: gl.constexpr):
-    """Nothing frees a note, so the planner must never get `DEPTH` ahead of its slowest reader."""
+    """Returns a ring of `DEPTH` notes in shared memory.
+
+    Nothing frees a note, so the planner must never get `DEPTH` ahead of its slowest reader.
+    """
     return Notes(gl.allocate_shared_memory(gl.int32, [DEPTH, FIELDS], VECTOR), barriers(DEPTH))
 
 

@@ -50,7 +50,10 @@ MOST_HELD = gl.constexpr(3 if triton.__version__.startswith("3.6.") else 2)
 
 @gluon.constexpr_function
 def _held(blocks, columns, mods):
-    """Blocks of queries that go to registers, if the sums leave room. That spares shared memory."""
+    """Returns how many blocks of query columns go to registers, in the room that the sums leave.
+
+    Holding them there spares shared memory.
+    """
     most = MOST_HELD.value - (0 if mods.mask is None and (mods.score is None or mods.cap) else 1)
     return 0 if columns > 128 else blocks if blocks <= most else min(most, 2)
 
@@ -83,7 +86,7 @@ def _start_scores(shared, queries, step):
 
 @gluon.jit
 def _pack(weights, dtype: gl.constexpr):
-    """Pairs of weights in 32 bits. Carried singly, they would be repacked at each step."""
+    """Packs two weights into each 32 bits. Kept singly, they would be repacked at each step."""
     low, high = gl.split(weights.reshape([64, weights.shape[1] // 2, 2]))
     convert: gl.constexpr = (
         "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
@@ -106,7 +109,10 @@ def _per_row(vector, sums):
 
 @gluon.jit
 def _stencilled(scores, words):
-    """With `where`, Triton 3.6 would pack the conditions into integers and unpack them again."""
+    """Returns the scores with -inf wherever the stencil hides a key.
+
+    It uses PTX: with `where`, Triton 3.6 would pack the conditions into integers and unpack them.
+    """
     select: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; selp.f32 $0, $1, 0fFF800000, p; }"
     bits = stencil_bits(words, keys_from(0, scores))
     return gl.inline_asm_elementwise(select, "=f,f,r", [scores, bits], gl.float32, True, 1)
@@ -144,7 +150,7 @@ def _step(shared, requests, queries, rows, state, step, stop, scale, limit, MODS
 def _attend_block(
     shared, requests, block, n, first, stop, scale, GROUP: gl.constexpr, MODS: gl.constexpr
 ):
-    """The state of the program's n-th block, whose tiles are steps `first` to `stop`."""
+    """Returns the state of the program's n-th block, whose tiles are steps `first` to `stop`."""
     KEYS: gl.constexpr = shared.key_tiles.shape[1]
     COLUMNS: gl.constexpr = shared.value_tiles.shape[2]
     BLOCKS: gl.constexpr = shared.queries.shape[0] // 2
@@ -249,7 +255,10 @@ def ragged_prefill(
 
 
 def _shape(call: Prefill) -> tuple[int, int, int]:
-    """Blocks of key columns, value columns, and the keys to a tile: 0 if no tile fits."""
+    """Returns the number of 64-column key blocks, the padded value width, and the keys to a tile.
+
+    The last is 0 if no tile fits.
+    """
     blocks = sum(-(-part.shape[2] // 64) for part in (call.q_content, call.q_rope))
     columns = max(padded(call.value.shape[2]), 64)
     for keys in (128, 64):
@@ -260,7 +269,7 @@ def _shape(call: Prefill) -> tuple[int, int, int]:
 
 
 def refusal(call: Prefill) -> str | None:
-    """Why this kernel cannot take the call, if it cannot."""
+    """Returns why this kernel cannot take the call, if it cannot."""
     if call.value.dtype not in (torch.bfloat16, torch.float16):
         return "the queries are not bfloat16 or float16"
     if not all(_shape(call)):

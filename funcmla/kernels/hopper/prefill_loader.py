@@ -71,7 +71,7 @@ def _announce(shared, n, block, tiles):
 
 @gluon.jit
 def announced(shared, n):
-    """The program's n-th block and its tiles. One with none is the last."""
+    """Waits for the program's n-th block, and returns it and its tile count, 0 at the end."""
     x = read_note(shared.notes, n, 13)
     sight = Sight(x[8], x[9], x[0] * 0, x[10])
     return Block(x[1], x[2], x[3], x[4], x[5], x[6], x[7], sight, x[11], x[12]), x[0]
@@ -117,7 +117,10 @@ def _load_queries(shared, queries, block, n, CONTENT: gl.constexpr):
 
 @gluon.jit
 def load(shared, queries, keys, value, packed, CONTENT: gl.constexpr):
-    """Tiles go from a block's last, so those that need a mask come first."""
+    """Loads the queries, keys and values of each announced block.
+
+    Tiles go backwards from a block's last, so those that need a mask come first.
+    """
     KEYS: gl.constexpr = shared.key_tiles.shape[1]
     n, step = 0, 0
     block, tiles = announced(shared, n)

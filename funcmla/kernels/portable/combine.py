@@ -19,7 +19,7 @@ MOST_PIECES = 512
 
 @triton.jit
 def _tasks(share):
-    """The first of an item's tasks that falls to this program, and the step to its next."""
+    """Returns the first of an item's tasks that falls to this program, and the step to its next."""
     record, _, helper, helpers = share
     _, _, first_part, pieces = record
     return tl.program_id(1) - first_part + helper * pieces, helpers * pieces
@@ -27,7 +27,10 @@ def _tasks(share):
 
 @triton.jit
 def _load(results, share, piece, row, columns, LATENT: tl.constexpr):
-    """Several rows of one piece, or one row of several. Past the last piece, LSEs are -inf."""
+    """Returns the values and LSEs of several rows of one piece, or of one row of several pieces.
+
+    Past the last piece, LSEs are -inf.
+    """
     split = results[0]
     _, rows, first_part, pieces = share[0]
     slot = slot_of_piece(split, first_part, share[1], tl.minimum(piece, pieces - 1))
@@ -41,7 +44,7 @@ def _load(results, share, piece, row, columns, LATENT: tl.constexpr):
 
 @triton.jit
 def _merge_few(results, share, LATENT: tl.constexpr, PIECES: tl.constexpr):
-    """Several rows at a time."""
+    """Merges an item of few pieces, several rows at a time."""
     STRIP: tl.constexpr = 512
     STRIPS: tl.constexpr = (LATENT + STRIP - 1) // STRIP
     ROWS: tl.constexpr = ELEMENTS // STRIP // PIECES
@@ -65,7 +68,7 @@ def _merge_few(results, share, LATENT: tl.constexpr, PIECES: tl.constexpr):
 
 @triton.jit
 def _merge_many(results, share, LATENT: tl.constexpr, PIECES: tl.constexpr):
-    """A strip of one row at a time."""
+    """Merges an item of many pieces, a strip of one row at a time."""
     STRIP: tl.constexpr = ELEMENTS // PIECES
     STRIPS: tl.constexpr = (LATENT + STRIP - 1) // STRIP
     _, out, lse = results
@@ -85,7 +88,10 @@ def _merge_many(results, share, LATENT: tl.constexpr, PIECES: tl.constexpr):
 
 @triton.jit
 def _merge_any(results, share, LATENT: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr):
-    """Bisects between 2^LOW and 2^HIGH pieces, as each jump misses the instruction cache."""
+    """Merges an item in a tile shaped for its piece count, from 2^LOW to 2^HIGH.
+
+    It finds the shape by bisection, as each jump misses the instruction cache.
+    """
     MIDDLE: tl.constexpr = (LOW + HIGH) // 2
     if LOW == HIGH and LOW < 3:
         _merge_few(results, share, LATENT, 1 << LOW)
@@ -99,7 +105,11 @@ def _merge_any(results, share, LATENT: tl.constexpr, LOW: tl.constexpr, HIGH: tl
 
 @triton.jit
 def combine(split, out, lse, LATENT: tl.constexpr, EARLY: tl.constexpr):
-    """Several helpers stand in for each program of decode. If it used both slots, they halve."""
+    """Merges the partial results in decode's slots into `out` and `lse`.
+
+    Several helper programs stand in for each program of decode. If that program used both of its
+    slots, half of the helpers take each.
+    """
     lane, helper = tl.program_id(0) % split.lanes, tl.program_id(0) // split.lanes
     helpers, slot = tl.num_programs(0) // split.lanes, 2 * (tl.program_id(1) * split.lanes + lane)
     if EARLY:

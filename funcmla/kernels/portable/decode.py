@@ -28,7 +28,7 @@ STREAMED_COLUMNS = tl.constexpr(32)
 
 @triton.jit
 def _pages_at(table, piece, at, stop, PAGE: tl.constexpr, KEYS: tl.constexpr):
-    """The page of a tile's keys: one number if the tile lies in one page."""
+    """Returns the page of each of a tile's keys, or one number if the tile lies in one page."""
     key = at if PAGE % KEYS == 0 else at + tl.arange(0, KEYS)
     return load_page(table, piece.request, key // PAGE, key < stop)
 
@@ -38,7 +38,10 @@ def _streamed_scores(
     scores, q, q_rows, q_live, pages, rows, live,
     WIDTH: tl.constexpr, FIRST: tl.constexpr, FORMAT: tl.constexpr,
 ):  # fmt: skip
-    """For rows too wide to hold: a few columns at a time, with the queries read again."""
+    """Returns `scores` plus the products of queries and keys that are too wide to hold.
+
+    It takes a few columns at a time, and reads the queries again for each tile.
+    """
     for first in range(0, WIDTH, STREAMED_COLUMNS):
         columns = first + tl.arange(0, STREAMED_COLUMNS)
         query = load_rows(q, q_rows, q_live, columns, WIDTH)

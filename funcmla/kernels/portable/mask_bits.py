@@ -22,7 +22,11 @@ ENOUGH_PROGRAMS = 10_000
 
 @triton.jit
 def draw_stencil(requests, packed, MODS: tl.constexpr, ROWS: tl.constexpr, STRIP: tl.constexpr):
-    """A program takes a strip of a block's rows, and every so many of its runs of keys."""
+    """Evaluates the mask and writes its bits to `requests.stencil`.
+
+    A program takes a strip of a block's rows, and every n-th of its runs of keys, where n is the
+    grid's second axis.
+    """
     slot, part = tl.program_id(0) // (ROWS // STRIP), tl.program_id(0) % (ROWS // STRIP)
     block = block_in_slot(requests, packed, slot, slot * 0, tl.arange(0, 32), ROWS)
     row = tl.arange(0, STRIP) + part * STRIP
@@ -51,8 +55,10 @@ def with_stencil(
     rows: int,
     longest: int,
 ) -> Requests:
-    """`requests` with a stencil, unless it would be too large. No request has more keys than
-    `longest`."""
+    """Returns `requests` with a stencil, or unchanged if the stencil would be too large.
+
+    No request may have more keys than `longest`.
+    """
     runs = -(-longest // KEYS.value)
     # A block's spare rows are read too.
     shape = requests.tokens + rows, runs * KEYS.value // 32

@@ -34,7 +34,10 @@ def _bound(requests, queries, first, last, MODS: tl.constexpr):
 def _longest_run(
     requests, queries, edge, most, MODS: tl.constexpr, SHOWN: tl.constexpr, RISING: tl.constexpr
 ):
-    """How many keys, from `edge` up or below it, are known to be all `SHOWN`, or all hidden."""
+    """Returns how many keys from `edge`, up if `RISING` or else down, are known to be alike.
+
+    They are all shown if `SHOWN`, or else all hidden.
+    """
     length, choices = most * 0, most + 1
     while choices > 1:
         step = ceil_div(choices, PROBES)
@@ -53,7 +56,10 @@ def _longest_run(
 
 @triton.jit
 def _survey(span, requests, request, sight, tokens, stop, MODS: tl.constexpr):
-    """Of the first and last of these `tokens`, over the keys from the first in sight to `stop`."""
+    """Writes to `span` the keys that the mask may show, and a run of them that it never hides.
+
+    It covers the queries from `tokens[0]` to `tokens[1]`, and keys from `sight.key_from` to `stop`.
+    """
     positions = tl.maximum(tokens[0] + sight.shift, 0), tl.maximum(tokens[1] + sight.shift, 0)
     queries, start = (request, positions, sight.origin), sight.key_from
     stop = tl.where(tokens[0] <= tokens[1], tl.maximum(stop, start), start)
@@ -95,7 +101,7 @@ def with_spans(
     arguments: dict[str, Any],
     empty: Callable[..., Tensor] = torch.empty,
 ) -> Requests:
-    """The `requests` among the arguments, with the `count` spans that `kernel` will have found."""
+    """Launches a survey `kernel`, and returns `arguments["requests"]` with its `count` spans."""
     requests: Requests = arguments["requests"]
     spans = empty(count, 4, dtype=torch.int32, device=requests.query_start.device)
     launch(Launch(kernel, (count, 1), arguments | {"spans": spans}, {"num_warps": 1}))

@@ -40,7 +40,10 @@ def merge_states(
 def merge(
     launch: Launcher, first: tuple[Tensor, Tensor], rest: tuple[Tensor, Tensor], dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """`rest` is one or more states, stacked on a first axis. Any strides will do."""
+    """Returns `first` merged with `rest`, which is one or more states stacked on a first axis.
+
+    Any strides will do.
+    """
     tokens, heads, value = first[0].shape
     out, lse = first[0].new_empty(first[0].shape, dtype=dtype), first[1].new_empty(first[1].shape)
     columns = min(padded(max(value, 1)), 512)

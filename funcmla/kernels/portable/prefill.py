@@ -116,7 +116,10 @@ def ragged_prefill(
 
 
 def _cheapest_split(content: int, rope: int) -> tuple[int, int]:
-    """Keys given whole are held as two powers of two, if that is narrower: 192 as 128 + 64."""
+    """Returns the content and rope widths in which the kernel should hold the keys.
+
+    Keys given whole are held as two powers of two, if that is narrower: 192 as 128 + 64.
+    """
     first = padded(content) // 2
     if rope or first + padded(content - first) >= padded(content):
         return content, rope

@@ -70,7 +70,7 @@ def read_tokens(
 
 
 def _tiling(target: Target, tokens: int, cache: Paged) -> tuple[int, tuple[int, int]]:
-    """The rows of one program, and the grid."""
+    """Returns how many rows each program takes, and the grid."""
     rows = 128 if target == INTERPRETER else 8
     return rows, (-(-tokens // rows), -(-(cache.latent + cache.rope) // COLUMNS.value))
 

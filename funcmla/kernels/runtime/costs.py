@@ -55,7 +55,10 @@ def _output(*command: str) -> str:
 
 
 def _innermost_loops(lines: list[str], around: list[int]) -> set[int]:
-    """The lines of the smallest loop, a label and a branch back to it, that holds each line."""
+    """Returns the line numbers of the smallest loops that hold the lines `around`.
+
+    A loop is a label and a branch back to it.
+    """
     labels: dict[str, int] = {}
     loops = []
     for i, line in enumerate(lines):

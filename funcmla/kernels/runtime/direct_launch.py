@@ -40,9 +40,10 @@ class Encoder:
         return found
 
     def following(self, descriptor: Any, at: int, offset: int) -> Callable[[list[Any]], Any]:
-        """Encodes `descriptor` as if it began at `addresses[at] + offset`. It holds no tensor.
+        """Returns a function that encodes `descriptor` as if it began at `addresses[at] + offset`.
 
-        The function gives an encoding's first item, as the others do not depend on the address.
+        The function holds no tensor. It gives only an encoding's first item, as the others do not
+        depend on the address.
         """
         known, kind, fields = self.known, type(descriptor), vars(descriptor) | {"base": None}
         layout = _layout(descriptor)
@@ -63,7 +64,7 @@ def _layout(descriptor: Any) -> tuple[Any, ...]:
 
 
 def is_hooked() -> bool:
-    """Whether something, such as a profiler, listens to Triton's launches."""
+    """Returns whether something, such as a profiler, listens to Triton's launches."""
     before, after = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
     # A hook is added to one of Triton's chains of them, or takes the chain's place.
     return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
@@ -83,7 +84,7 @@ class Loaded:
 
     @property
     def takes_addresses(self) -> bool:
-        """Whether `launcher` is known to take an integer in the place of a tensor."""
+        """Returns whether `launcher` is known to take an integer in the place of a tensor."""
         return self.launcher is not None and self.compiled.metadata.target.backend == "cuda"
 
     def start(self, x: int, y: int, device: int, values: list[Any]) -> None:
@@ -96,7 +97,10 @@ class Loaded:
         self.launcher(*self.preamble(x, y, self.current_stream(device)), *values)
 
     def preamble(self, x: int, y: int, stream: Any) -> tuple[Any, ...]:
-        """What `launcher` takes ahead of the values, once `encoders` have expanded those."""
+        """Returns the arguments that `launcher` takes ahead of the kernel's own values.
+
+        Those values follow once `encoders` have expanded them.
+        """
         compiled = self.compiled
         return x, y, 1, stream, compiled.function, compiled.packed_metadata, None, None, None
 
@@ -104,9 +108,10 @@ class Loaded:
 def _without_encoding(
     compiled: Any, example: Sequence[Any]
 ) -> tuple[Any, list[tuple[int, Encoder]]]:
-    """A launcher, and the encoders whose work it leaves to its caller, the last parameter's first.
+    """Returns a launcher, and the descriptor encoders whose work it leaves to its caller.
 
-    Triton wraps the driver's launch in a function that encodes every descriptor at every call.
+    The last parameter's encoder comes first. Triton's own launcher wraps the driver's launch in a
+    function that encodes every descriptor at every call.
     """
     launcher = compiled.run
     places = [at for at, value in enumerate(example) if hasattr(value, "block_shape")]

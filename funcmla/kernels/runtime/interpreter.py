@@ -41,7 +41,10 @@ def _fixes() -> list[tuple[Any, str, Any]]:
 
 @cache
 def _shortcuts() -> list[tuple[Any, str, Any]]:
-    """These change no result. Types take most of an operation's time, and kernels have few."""
+    """Returns patches that speed the interpreter up and change no result.
+
+    Types take most of an operation's time, and kernels have few, so most patches memoise them.
+    """
     from triton.runtime import interpreter
 
     return [
@@ -89,7 +92,10 @@ def _float32_dot(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _boolean_comparisons(original: Callable[..., Any]) -> Callable[..., Any]:
-    """A comparison's result is labelled with its operands' dtype, which a broadcast then takes."""
+    """Returns `binary_op` mended to label a comparison's result as boolean.
+
+    Triton labels it with its operands' dtype, which a broadcast then takes.
+    """
 
     def operate(builder: Any, *arguments: Any) -> Any:
         result = original(builder, *arguments)
@@ -99,7 +105,10 @@ def _boolean_comparisons(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _once_per_type(find: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """By name, which spells a type in full: block and pointer types cannot be hashed."""
+    """Returns `find` memoised by a type's name, which spells the type in full.
+
+    Block and pointer types cannot be hashed themselves.
+    """
     known: dict[str, Any] = {}
 
     def remembered(dtype: Any) -> Any:
@@ -135,7 +144,10 @@ def _remembered_tensor(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _patch_once(original: Callable[..., Any]) -> Callable[..., Any]:
-    """The interpreter rewrites `tl` at every device function call, which is most of its time."""
+    """Returns a `_patch_lang` that rewrites `tl` only at its first call.
+
+    The interpreter would rewrite it at every device function call, which is most of its time.
+    """
     scopes: list[Any] = []
 
     def patch(function: Any) -> Any:
@@ -148,7 +160,7 @@ def _patch_once(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _sees_all_of_the_language() -> None:
-    """The interpreter patches the modules that it finds among a function's globals."""
+    """Does nothing: the interpreter patches the modules that it finds among this one's globals."""
 
 
 _core = tl.core

@@ -30,14 +30,14 @@ class Launch(NamedTuple):
 
     @property
     def variant(self) -> tuple[Any, ...]:
-        """Launches that agree in this share one compiled kernel."""
+        """Returns a key that is equal for launches that share one compiled kernel."""
         fn, argument = self.kernel.fn, self.arguments.__getitem__
         constants, others = _parameters(fn)
         kinds = _kinds(map(argument, others), [])
         return fn, *self.options.values(), *map(argument, constants), *kinds
 
     def without_tensors(self) -> "Launch":
-        """Stand-in arguments, from which Triton compiles the kernel for every call of this kind."""
+        """Returns the launch with stand-in arguments, which compile for every call of this kind."""
         arguments = {
             name: value if name.isupper() else _stand_in(value)
             for name, value in self.arguments.items()
@@ -50,7 +50,7 @@ Launcher = Callable[[Launch], None]
 
 @cache
 def _parameters(function: Callable[..., Any]) -> tuple[list[str], list[str]]:
-    """The names of a kernel's compile-time constants, and of its other parameters."""
+    """Returns the names of a kernel's compile-time constants, and of its other parameters."""
     names = inspect.signature(function).parameters
     return [*filter(str.isupper, names)], [*filterfalse(str.isupper, names)]
 
@@ -65,7 +65,7 @@ class _StandInTensor:
 
 
 def _stride_class(stride: int) -> int:
-    """The one stride that stands for all those that Triton compiles alike."""
+    """Returns the one stride that stands for all those that Triton compiles like this one."""
     if stride == 1:
         return 1
     return (2**32 if stride >= 2**31 else 0) + (3 if stride % 16 else 16)
@@ -77,7 +77,7 @@ def _stride_classes(strides: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _stand_in(value: Any) -> Any:
-    """A value that shows all that a compiled kernel may assume of an argument, and no more.
+    """Returns a value that shows all that a compiled kernel may assume of `value`, and no more.
 
     Triton would also specialise on any integer being 1 or a multiple of 16, and so recompile as
     lengths and batch sizes change. Only a `View` keeps that, for its strides.
@@ -100,7 +100,10 @@ def _stand_in(value: Any) -> Any:
 
 
 def _kinds(values: Iterable[Any], kinds: list[Any]) -> list[Any]:
-    """Adds what tells these values' stand-ins apart. The commonest types are tried first."""
+    """Appends to `kinds` what tells these values' stand-ins apart, and returns it.
+
+    The commonest types are tried first.
+    """
     for value in values:
         kind = type(value)
         if kind is int:
@@ -147,7 +150,7 @@ def run(launch: Launch, device: torch.device) -> None:
 
 
 def already_loaded(launch: Launch, device: int) -> Loaded | None:
-    """The kernel that `run` would start, unless it would have to compile or interpret."""
+    """Returns the kernel that `run` would start, or None if it would compile or interpret."""
     return _loaded.get((device, launch.variant))
 
 

@@ -20,7 +20,7 @@ from funcmla.kernels.targets import Target
 
 
 def build(launches: Sequence[Launch], target: Target) -> list[Cost]:
-    """Each launch must be `without_tensors`."""
+    """Compiles each launch for `target` and returns the costs. Each must be `without_tensors`."""
     if not triton.knobs.runtime.interpret:
         return [_build(launch, target) for launch in launches]
     # Importing Triton to interpret fixes its own device functions as interpreted ones.
@@ -43,7 +43,7 @@ def _build(launch: Launch, target: Target) -> Cost:
     kernel, constants, attributes = launch.kernel, {}, {}
 
     def type_of(value: Any, path: tuple[int, ...], constant: bool) -> Any:
-        """As Triton's launcher specialises an argument."""
+        """Returns an argument's type, specialised as Triton's launcher would specialise it."""
         if constant or value is None or (type(value) is int and value == 1):
             constants[path] = value
             return "constexpr"

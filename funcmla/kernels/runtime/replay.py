@@ -28,7 +28,7 @@ _address = Tensor.data_ptr
 
 
 def layout(tensor: Tensor) -> Hashable:
-    """All that a wrapper may decide by, of one of its inputs."""
+    """Returns all that a wrapper's decisions may depend on in one of its input tensors."""
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % ALIGNMENT
 
 
@@ -50,7 +50,10 @@ class Replay(NamedTuple):
     fixed_at: list[int]
 
     def run(self, *inputs: float | None) -> tuple[Tensor, ...] | None:
-        """The wrapper's results, given each tensor's address, or None with nothing launched."""
+        """Repeats the launches, given each input tensor's address, and returns the results.
+
+        If it cannot, it launches nothing and returns None.
+        """
         device, current_stream, allocations, rest, steps, launches, results, fixed, fixed_at = self
         moved = [*map(_address, fixed)] != fixed_at
         if moved or is_hooked() or device != torch.cuda.current_device():
@@ -71,10 +74,10 @@ class Replay(NamedTuple):
 def prepare(
     wrapper: Wrapper, inputs: Sequence[Tensor | float | None], fixed: Sequence[Tensor], device: int
 ) -> Replay | None:
-    """`wrapper(launch, empty)` as a replay, if it can be one. Nothing is launched or compiled.
+    """Returns `wrapper(launch, empty)` as a replay, or None if it cannot be one.
 
-    The replay holds the `fixed` tensors and no others. It is for inputs of the same `layout`, with
-    any number in the place of `ANY_NUMBER`.
+    Nothing is launched or compiled. The replay holds the `fixed` tensors and no others. It is for
+    inputs of the same `layout`, with any number in the place of `ANY_NUMBER`.
     """
     launches: list[Launch] = []
     fresh: list[Tensor] = []
@@ -146,7 +149,7 @@ class _Slots:
         return kernel.launcher, self._gather(values)
 
     def _plain(self, value: Any) -> Any:
-        """A constant for the launcher, or the slot that will hold what it takes."""
+        """Returns a constant for the launcher, or the slot that will hold each call's value."""
         if value is None or type(value) in (int, bool):
             return value
         if id(value) in self.known:
@@ -189,7 +192,7 @@ def _index(tensor: Tensor, among: Sequence[Tensor]) -> int:
 
 
 def _pick(places: list[int]) -> Step:
-    """`itemgetter`, giving a tuple of any length."""
+    """Returns an `itemgetter` that gives a tuple even for one place or none."""
     if len(places) > 1:
         return itemgetter(*places)
     return lambda values: tuple(values[at] for at in places)
