@@ -5,15 +5,17 @@ from types import ModuleType
 
 from funcmla.compiler import custom_ops as _custom_ops  # noqa: F401  (registers them)
 from funcmla.compiler.ahead_of_time import Compiled
-from funcmla.compiler.functions import append, gather, merge, varlen_attention
+from funcmla.compiler.functions import append, gather, merge, ring_shift, varlen_attention
 from funcmla.compiler.jit import jit
 from funcmla.compiler.lowered import Lowered, Step
 from funcmla.compiler.preset import mla
 from funcmla.core.attention import attention
 from funcmla.core.batch import Batch, device_batch, host_batch
 from funcmla.core.cache import Cache
+from funcmla.core.drawings import draw_mask
 from funcmla.core.mods import alibi, sliding_window, soft_cap, tree_mask
 from funcmla.core.paging import slots
+from funcmla.core.picture import Picture
 from funcmla.core.plan import Plan, Span, plan_chunks
 from funcmla.core.rope import Rope, Yarn
 from funcmla.core.shard import Shard
@@ -26,6 +28,7 @@ from funcmla.layer.params import LayerParams, split_heads
 from funcmla.transforms.absorb import absorb
 from funcmla.transforms.chunked import chunked
 from funcmla.transforms.dcp import dcp
+from funcmla.transforms.partition import Lengths, Part, partition
 from funcmla.transforms.route import route
 
 __version__ = "0.1.0"
@@ -36,7 +39,10 @@ __all__ = [
     "Compiled",
     "LayerConfig",
     "LayerParams",
+    "Lengths",
     "Lowered",
+    "Part",
+    "Picture",
     "Plan",
     "Rope",
     "Shard",
@@ -52,6 +58,7 @@ __all__ = [
     "chunked",
     "dcp",
     "device_batch",
+    "draw_mask",
     "gather",
     "host_batch",
     "jit",
@@ -59,7 +66,9 @@ __all__ = [
     "merge",
     "mla",
     "mla_layer",
+    "partition",
     "plan_chunks",
+    "ring_shift",
     "route",
     "sliding_window",
     "slots",

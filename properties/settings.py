@@ -48,8 +48,7 @@ class Setting(NamedTuple):
         values = case.values(self.dtype, self.device)
 
         def build(group):
-            # Compiled inside too, so that kernels also run behind a part that is opaque.
-            return self.compiled(nesting.build(self.compiled(f), group))
+            return self.compiled(nesting.build(f, group))
 
         if shard is None:
             states = [build(None)(*case.inputs(values=values))]

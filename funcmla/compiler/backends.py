@@ -1,20 +1,57 @@
 """Choosing the interpreter for a backend's name."""
 
 import importlib.util
+import warnings
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.primitives import Primitives
+from funcmla.core.batch import Batch
+from funcmla.core.cache import Cache
+from funcmla.core.call import Queries, checked_call
+from funcmla.core.expression import Expression
+from funcmla.core.primitives import ACTIVE, TORCH, Primitives
+from funcmla.core.scoring import UncompilableModError
+from funcmla.core.state import State
 from funcmla.core.torch_modes import is_tracked
+from funcmla.core.weights import Weights
 from funcmla.kernels.targets import INTERPRETER, Target, target_of
 
 BACKENDS = ("auto", "torch", "triton", "hopper")
 
 
-class InTorch(Primitives):
+class Chosen(Primitives):
+    """An interpreter that a backend's name led to.
+
+    A user's function may make calls on other tensors than it was given, such as ones that need a
+    gradient. So each of its calls keeps the name, and chooses the interpreter again.
+    """
+
+    def using(self, backend: str, *tensors: Any) -> Primitives:
+        return choose(backend, *tensors)
+
+    def evaluate(
+        self, f: Expression, q: Queries, cache: Cache, batch: Batch, weights: Weights | None
+    ) -> State:
+        call = checked_call(q, cache, batch, weights)
+        if f.chooses_interpreter:
+            return f.evaluate(self, call)
+        ops = self.using(self.backend, *call.tensors())
+        try:
+            f.check(ops, call)
+        except UncompilableModError as error:
+            # This call did not ask for kernels itself, and no backend was named for it.
+            if self.backend != "auto":
+                raise
+            warnings.warn(f"{f} runs in PyTorch: {error}", RuntimeWarning, stacklevel=3)
+            return f.evaluate(self.using("torch", *call.tensors()), call)
+        return f.run_checked(ops, call)
+
+
+class InTorch(Chosen):
     """The plain primitives, with the reason that they were chosen."""
 
     def __init__(self, backend: str, reason: str) -> None:
@@ -26,10 +63,28 @@ def check_backend(backend: str) -> str:
     return backend
 
 
-def choose(backend: str, lead: Tensor, *others: object, absent: Target | None = None) -> Primitives:
-    """The interpreter for these tensors, the first of which sets the dtype and device.
+def within(outer: Primitives, backend: str, *tensors: Any) -> Primitives:
+    """Returns the interpreter for work inside `outer`, whose backend stands in for "auto"."""
+    backend = outer.backend if backend == "auto" else backend
+    return (outer.using if isinstance(outer, Chosen) else choose)(backend, *tensors)
 
-    `absent` is a GPU to plan for without running: the tensors may then be anywhere.
+
+def inherit(backend: str, *tensors: Any) -> Primitives:
+    """Returns the interpreter for a public function, which a user's under `jit` may be calling."""
+    outer = TORCH if torch.compiler.is_compiling() else ACTIVE.get()
+    return within(outer, check_backend(backend), *tensors)
+
+
+def choose(
+    backend: str,
+    lead: Tensor,
+    *others: object,
+    device: torch.device | None = None,
+    absent: Target | None = None,
+) -> Primitives:
+    """Returns the interpreter for these tensors, the first of which sets the dtype and device.
+
+    For meta tensors, `device` is where the real ones are, or `absent` is a GPU to plan for.
     """
     if backend == "torch":
         return InTorch(backend, "it was asked for")
@@ -39,7 +94,7 @@ def choose(backend: str, lead: Tensor, *others: object, absent: Target | None = 
         return _without_kernels(backend, "the kernels do not take float64")
     if absent is not None:
         return _kernels(backend, absent, lead.device)
-    return _for_device(backend, lead.device)
+    return _for_device(backend, device or lead.device)
 
 
 def _without_kernels(backend: str, reason: str) -> Primitives:

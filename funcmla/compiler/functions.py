@@ -3,15 +3,17 @@
 import functools
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from funcmla.compiler.backends import InTorch, check_backend, choose
+from funcmla.compiler.backends import InTorch, inherit
 from funcmla.core import checks, custom_ops
 from funcmla.core.batch import Batch, for_all_requests, traced_on_host
 from funcmla.core.cache import Cache, check_operand, with_pages
 from funcmla.core.call import check_tokens
+from funcmla.core.groups import as_group
 from funcmla.core.paging import Gathered, bound_to, check_gather, with_rows
+from funcmla.core.primitives import ACTIVE
 from funcmla.core.scoring import Scoring
 from funcmla.core.state import State, checked_state
 from funcmla.core.torch_modes import is_tracked, outside_the_graph, without_autocast
@@ -43,7 +45,7 @@ def append(
     latent, rope = checks.split_at_rope("rows", rows, ("tokens",), *widths)
     check_operand("rows", latent, cache)
     check_tokens("rows", len(latent), batch)
-    ops = choose(check_backend(backend), latent, rope, cache.pages, cache.scale)
+    ops = inherit(backend, latent, rope, cache.pages, cache.scale)
     if isinstance(ops, InTorch) and is_tracked(latent, rope, cache.pages, cache.scale):
         written = with_rows(cache, batch, torch.cat([latent, rope], -1))
         return _overwrite(cache, written) if donate else written
@@ -78,7 +80,7 @@ def gather(
     dtype = dtype or (torch.float32 if cache.quantized else cache.pages.dtype)
     if dtype not in checks.COMPUTE_DTYPES:
         raise TypeError(f"dtype is {dtype}; use {' or '.join(map(str, checks.COMPUTE_DTYPES))}")
-    found = choose(check_backend(backend), cache.pages, cache.scale).gather(cache, batch, dtype)
+    found = inherit(backend, cache.pages, cache.scale).gather(cache, batch, dtype)
     return found._replace(key_start=for_all_requests(batch, found.key_start))
 
 
@@ -108,7 +110,7 @@ def merge(*states: State, backend: str = "auto") -> State:
                 f"{list(first.shape)}; merged states must be of the same queries"
             )
     dtype = functools.reduce(torch.promote_types, (out.dtype for out, _ in states))
-    return choose(check_backend(backend), first).merge(states, dtype)
+    return inherit(backend, first).merge(states, dtype)
 
 
 def varlen_attention(
@@ -136,6 +138,26 @@ def varlen_attention(
         return State(*torch.ops.funcmla.varlen(backend, tensors, max_query_len, scale, causal))
     scoring = Scoring(checks.positive("scale", scale), checks.instance("causal", causal, bool))
     query, keys = checked_varlen(q, k, v, query_start, key_start, max_query_len)
-    ops = choose(check_backend(backend), q, k, v)
+    ops = inherit(backend, q, k, v)
     with without_autocast(q.device):
         return ops.attend_varlen(scoring, query, keys, query_start.int(), key_start.int())
+
+
+def ring_shift(x: Shaped[Tensor, "*shape"], group: object) -> Shaped[Tensor, "*shape"]:
+    """Sends `x` to the next rank of `group`, and returns what the previous rank sent.
+
+    Every rank must call it, with the same shape and dtype. `group` is as in `dcp`.
+
+    >>> import funcmla as fm
+    >>> fm.testing.simulate_ranks(3, lambda g: int(fm.ring_shift(torch.tensor(g.rank()), g)))
+    [2, 0, 1]
+    """
+    if torch.compiler.is_compiling():
+        return outside_the_graph(ring_shift, x, group)
+    if is_tracked(checks.instance("x", x, Tensor)):
+        raise ValueError(
+            "ring_shift cannot be differentiated or used under torch.func, as it would drop the "
+            "other ranks' gradients; call it under torch.no_grad()"
+        )
+    message = x.contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
+    return ACTIVE.get().shift(as_group(group), message).view(x.dtype).view(x.shape)

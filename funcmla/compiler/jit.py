@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from funcmla.compiler.backends import check_backend, choose
+from funcmla.compiler.backends import check_backend, within
 from funcmla.compiler.lowered import Lowered
-from funcmla.compiler.recorder import Recorder, lower
+from funcmla.compiler.recorder import lower
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call, Queries, checked_call
@@ -22,6 +22,8 @@ from funcmla.core.weights import Weights
 class Jit(Expression):
     f: Expression
     backend: str
+
+    chooses_interpreter = True
 
     def evaluate(self, ops: Primitives, call: Call) -> State:
         # One choice of interpreter serves both the check and the run.
@@ -46,21 +48,25 @@ class Jit(Expression):
         return lower(self, checked_call(q, cache, batch, weights))
 
     def _interpreter(self, ops: Primitives, call: Call) -> Primitives:
-        # A backend named further out stands, unless this one is named too.
-        backend = ops.backend if self.backend == "auto" else self.backend
-        if isinstance(ops, Recorder):
-            return ops.using(backend)
-        return choose(backend, *call.tensors())
+        return within(ops, self.backend, *call.tensors())
 
     def __repr__(self) -> str:
         return spell("jit", self.f, backend=None if self.backend == "auto" else self.backend)
 
 
 def jit(f: AttentionFunction, *, backend: str = "auto") -> Jit:
-    """Equals `f`, with its primitives run as kernels. A user's own function runs as it is.
+    """Equals `f`, with its primitives run as kernels. So do the calls inside your own function.
 
     `backend` is "torch", "triton" (portable kernels), "hopper" (Gluon kernels where they win) or
     "auto": the fastest that applies, and "torch" when gradients are required. A named backend
     runs or raises.
+
+    >>> import funcmla as fm
+    >>> inputs = fm.testing.Case(query_lens=(1,), seq_lens=(40,)).inputs()
+    >>> compiled = fm.jit(fm.absorb(fm.attention(scale=0.1)))
+    >>> compiled(*inputs)
+    State(out=float32[1, 16, 128], lse=float32[1, 16])
+    >>> [step.name for step in compiled.lower(*inputs).steps]
+    ['project', 'attend', 'project']
     """
     return Jit(as_expression("f", f), check_backend(backend))

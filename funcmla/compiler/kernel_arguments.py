@@ -90,7 +90,7 @@ def table(cache: Cache, batch: Batch) -> Table:
 
 
 def most_keys(cache: Cache, batch: Batch) -> int:
-    """That a gather gives one request."""
+    """Returns the most keys that a gather gives any one request."""
     if lengths := on_host(batch):
         return int(np.diff(lengths.key_starts(batch.shard)).max())
     return capacity(cache, batch)

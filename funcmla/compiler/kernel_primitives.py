@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from funcmla.compiler import dispatch, kernel_arguments, replays
+from funcmla.compiler.backends import Chosen
 from funcmla.compiler.mods.binding import NO_MODS, Mods, bind
 from funcmla.compiler.mods.narrowing import without_hidden_keys
 from funcmla.core.batch import Batch, request_window
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call
 from funcmla.core.paging import Gathered, key_count, key_start
-from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Keys, Query, Scoring
 from funcmla.core.slots import PackedTokens
 from funcmla.core.state import State, empty_state, rows_of
@@ -28,7 +28,7 @@ from funcmla.kernels.runtime.launch import Launcher
 from funcmla.kernels.targets import Target
 
 
-class KernelPrimitives(Primitives):
+class KernelPrimitives(Chosen):
     """`explain` hears why a step did not take the fastest kind of kernel.
 
     Given the index of the `gpu` that `launch` runs kernels on, it replays decode's launches there.
@@ -67,7 +67,7 @@ class KernelPrimitives(Primitives):
         return None
 
     def _declines(self, obstacle: str | None) -> bool:
-        """Whether a step is left to PyTorch, which only "auto" may do."""
+        """Returns whether a step is left to PyTorch, which only "auto" may do."""
         if obstacle is None:
             return False
         if self.backend != "auto":
@@ -232,7 +232,7 @@ def _widths(keys: Keys) -> tuple[int, int, int]:
 
 
 def _joined(weights: Weights) -> Tensor:
-    """`uk` and `uv` as one matrix, laid out as `kv_b_proj` is: a view, if they came from one."""
+    """Returns `uk` and `uv` as one matrix like `kv_b_proj`: a view, if they came from one."""
     uk, uv = weights.uk, weights.uv
     heads, nope, latent = uk.shape
     adjacent = (

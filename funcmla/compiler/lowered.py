@@ -36,7 +36,8 @@ class Step:
 class Lowered:
     """`workspace_bytes` is the most memory that the call holds at once, its result included.
 
-    It leaves out what a user's own function allocates, and the BLAS library's standing workspace.
+    It leaves out the BLAS library's standing workspace, and what a user's function allocates if
+    that cannot run on shapes alone.
     """
 
     expression: str
@@ -86,7 +87,7 @@ def _describe(launch: Any) -> str:
 
 
 def _paragraphs(steps: tuple[Step, ...]) -> list[str]:
-    """The steps' text, broken after each attention, so that equal chunks are equal paragraphs."""
+    """Returns the steps' text, broken after each attention so that equal chunks read the same."""
     paragraphs: list[list[str]] = [[]]
     for step in steps:
         paragraphs[-1].append(str(step))

@@ -29,7 +29,8 @@ class WholeCache(Jit):
             return self.f.evaluate(ops, call)
         # All that `mla`'s parts check, which the layers of a step have in common.
         shapes = call.cache.pages.shape, weights.uk.shape, weights.uv.shape
-        facts, memo = (self, ops, call.q.content.dtype, shapes), memo_of(call.batch)
+        facts = self, ops, call.q.content.dtype, call.batch.first_head, shapes
+        memo = memo_of(call.batch)
         if memo.get(PASSED) != facts:
             self.f.check(ops, call)
             memo[PASSED] = facts
@@ -61,6 +62,11 @@ def mla(
 
     With a `group`, decode is `dcp(attend, group, move="states", heads=heads)` and prefill is the
     same with `move="keys"`. Without one, a sharded batch is refused.
+
+    >>> import funcmla as fm
+    >>> inputs = fm.testing.Case(query_lens=(20, 1), seq_lens=(70, 40)).inputs()
+    >>> attend = fm.attention(scale=0.1)
+    >>> fm.testing.assert_equal_states(fm.mla(scale=0.1, max_keys=32)(*inputs), attend(*inputs))
     """
     attend = attention(scale, causal=causal, mask_mod=mask_mod, score_mod=score_mod)
     if group is None:

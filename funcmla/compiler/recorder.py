@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from funcmla.compiler.backends import InTorch, choose
-from funcmla.compiler.dry_run import PeakMemory, on_meta
+from funcmla.compiler.backends import Chosen, InTorch, choose
+from funcmla.compiler.dry_run import NoAddresses, OnShapes, PeakMemory, has_real_tensors, on_meta
 from funcmla.compiler.lowered import Lowered, Step
 from funcmla.core.batch import Batch, on_host, token_count
 from funcmla.core.cache import Cache, stored_width
-from funcmla.core.call import Call
+from funcmla.core.call import Call, Queries
 from funcmla.core.expression import Expression
 from funcmla.core.groups import Group
 from funcmla.core.paging import Gathered, capacity, key_count
-from funcmla.core.primitives import TORCH, Primitives, name_of
-from funcmla.core.scoring import Keys, Scoring
+from funcmla.core.primitives import TORCH, Primitives
+from funcmla.core.scoring import Keys, Query, Scoring, name_of
+from funcmla.core.slots import PackedTokens
 from funcmla.core.state import State, empty_state
 from funcmla.core.weights import Weights
 from funcmla.kernels.targets import TARGETS, Target
@@ -29,28 +30,41 @@ T = TypeVar("T")
 
 @dataclass
 class Tape:
-    """`call` is the real one, whose tensors decide the backend unless a `target` is given."""
+    """The real tensors' `device` decides the backend, unless a `target` is given."""
 
-    call: Call
+    device: torch.device
     target: Target | None
+    memory: PeakMemory = field(default_factory=PeakMemory)
+    in_step: bool = False
     reasons: dict[str, None] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     launches: list[Any] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def keep(self, launch: Any) -> None:
-        """Without its tensors, which would otherwise never count as freed."""
+        """Records a launch without its tensors, which would otherwise never count as freed."""
         self.launches.append(launch.without_tensors())
 
 
-class Recorder(Primitives):
+class Recorder(Chosen):
     def __init__(self, tape: Tape, inner: Primitives) -> None:
         self.tape, self.inner, self.backend = tape, inner, inner.backend
 
-    def using(self, backend: str) -> "Recorder":
+    def evaluate(
+        self, f: Expression, q: Queries, cache: Cache, batch: Batch, weights: Weights | None
+    ) -> State:
+        # A user's function may pass on a cache or weights that it captured.
+        arguments: Any = [
+            on_meta(x) if has_real_tensors(x) else x for x in (q, cache, batch, weights)
+        ]
+        return super().evaluate(f, *arguments)
+
+    def using(self, backend: str, *tensors: Any) -> "Recorder":
         tape = self.tape
-        absent = tape.target or _absent_target(backend, tape.call)
-        inner = choose(backend, *tape.call.tensors(), absent=absent)
+        if not tensors[0].is_meta:
+            raise ValueError("it calls funcmla on tensors that do not come from its arguments")
+        absent = tape.target or _absent_target(backend, tape.device)
+        inner = choose(backend, *tensors, device=tape.device, absent=absent)
         if isinstance(inner, InTorch):
             tape.reasons[f'backend "{backend}": PyTorch, because {inner.reason}'] = None
             return Recorder(tape, inner)
@@ -63,14 +77,18 @@ class Recorder(Primitives):
     def _step(self, name: str, what: str, flops: int, read: int, run: Callable[[], T]) -> T:
         tape = self.tape
         tape.notes.clear()
-        result = run()
+        tape.launches.clear()
+        tape.in_step = True
+        try:
+            result = run()
+        finally:
+            tape.in_step = False
         families = [launch.name.split(".")[0] for launch in tape.launches]
         backend = "hopper" if "hopper" in families else "triton" if families else "torch"
         moved = read + _size(result)
         tape.steps.append(
             Step(name, backend, what, flops, moved, (*tape.notes,), (*tape.launches,))
         )
-        tape.launches.clear()
         return result
 
     def check(self, scoring: Scoring, call: Call) -> None:
@@ -79,8 +97,24 @@ class Recorder(Primitives):
     def in_sight(self, scoring: Scoring, call: Call) -> Call:
         return self.inner.in_sight(scoring, call)
 
+    def append(self, cache: Cache, batch: Batch, latent: Tensor, rope: Tensor) -> None:
+        run = partial(self.inner.append, cache, batch, latent, rope)
+        self._copy("append", cache, len(latent), _size(latent, rope), run)
+
+    def write_slots(self, cache: Cache, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
+        run = partial(self.inner.write_slots, cache, slots, latent, rope)
+        self._copy("append", cache, len(slots), _size(latent, rope), run)
+
+    def read_tokens(self, cache: Cache, table: Tensor, tokens: PackedTokens, out: Tensor) -> None:
+        run, count = partial(self.inner.read_tokens, cache, table, tokens, out), len(tokens.request)
+        self._copy("gather", cache, count, _size(out[:count]), run)
+
+    def _copy(self, name: str, cache: Cache, rows: int, size: int, run: Callable[[], None]) -> None:
+        """Records a copy between some rows of the cache and a tensor of `size` bytes."""
+        self._step(name, f"{rows} rows", 0, size + _cache_bytes(cache, rows), run)
+
     def gather(self, cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered:
-        what, read = _keys(cache, batch), _cache_bytes(cache, batch)
+        what, read = _keys(cache, batch), _cache_bytes(cache, key_count(cache, batch))
         return self._step("gather", what, 0, read, lambda: self.inner.gather(cache, batch, dtype))
 
     def expand(self, latent: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
@@ -113,7 +147,18 @@ class Recorder(Primitives):
 
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
         run = partial(self.inner.attend_latent, scoring, call, dtype)
-        return self._attention("absorbed", scoring, call, _cache_bytes(call.cache, call.batch), run)
+        read = _cache_bytes(call.cache, key_count(call.cache, call.batch))
+        return self._attention("absorbed", scoring, call, read, run)
+
+    def attend_varlen(
+        self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
+    ) -> State:
+        (tokens, heads, width), (count, _, value) = q.content.shape, keys.value.shape
+        # The offsets cannot be read, so every token is taken to see every key.
+        flops = 2 * heads * (width + q.rope.shape[2] + value) * tokens * count
+        run = partial(self.inner.attend_varlen, scoring, q, keys, query_start, key_start)
+        what = f"{tokens} tokens on at most {count} keys, packed"
+        return self._step("attend", what, flops, _size(q, keys), run)
 
     def _attention(
         self, form: str, scoring: Scoring, call: Call, read: int, run: Callable[[], State]
@@ -142,29 +187,52 @@ class Recorder(Primitives):
         what = f"all-to-all of {what}, {messages.shape[1]} bytes to each of {group.size()} ranks"
         return self._step("send", what, 0, 0, messages.clone)
 
+    def shift(self, group: Group, message: Tensor) -> Tensor:
+        what = f"ring shift, {len(message)} bytes to the next of {group.size()} ranks"
+        return self._step("send", what, 0, 0, lambda: torch.empty_like(message, device="meta"))
+
     def call_user(self, function: Callable[..., Any], call: Call) -> State:
-        what = f"{name_of(function)}, not compiled, on {_keys(call.cache, call.batch)}"
-        run = partial(empty_state, call.out_shape, call.dtype, call.device)
+        """Runs the function on meta tensors, to record the calls that it makes."""
+        tape, name = self.tape, name_of(function)
+        first, reasons, peak, notes = len(tape.steps), dict(tape.reasons), tape.memory.peak, []
+        try:
+            with NoAddresses(lambda: tape.in_step), OnShapes():  # type: ignore[no-untyped-call]
+                state = super().call_user(function, call)
+            if any(step.name == "attend" for step in tape.steps[first:]):
+                tape.reasons[f"{name}: its own PyTorch operations are not counted"] = None
+                return state
+            del state
+        except Exception as error:
+            del tape.steps[first:]
+            tape.reasons, tape.memory.peak = reasons, peak
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            notes = [f"on shapes alone it raised: {cause}"]
+
+        def run() -> State:
+            tape.notes.extend(notes)
+            return empty_state(call.out_shape, call.dtype, call.device)
+
+        what = f"{name}, not compiled, on {_keys(call.cache, call.batch)}"
         return self._step("attend", what, 0, _size(call.q), run)
 
 
 def lower(f: Expression, call: Call, target: Target | None = None) -> Lowered:
-    tape, meta = Tape(call, target), on_meta(call)
-    with PeakMemory() as memory:
+    tape, meta = Tape(call.device, target), on_meta(call)
+    with tape.memory:
         f.evaluate(Recorder(tape, TORCH), meta)
     again = torch.set_grad_enabled(torch.is_grad_enabled())(partial(lower, f, meta))
-    return Lowered(repr(f), tuple(tape.reasons), tuple(tape.steps), memory.peak, again)
+    return Lowered(repr(f), tuple(tape.reasons), tuple(tape.steps), tape.memory.peak, again)
 
 
-def _absent_target(backend: str, call: Call) -> Target | None:
-    """The GPU to plan for when a kernel backend is named but could not run on these tensors."""
-    if backend in ("auto", "torch") or call.device.type == "cuda":
+def _absent_target(backend: str, device: torch.device) -> Target | None:
+    """Returns the GPU to plan for if a kernel backend is named but cannot run on `device`."""
+    if backend in ("auto", "torch") or device.type == "cuda":
         return None
     try:
         import triton
     except ImportError:
         return None
-    interpreted = triton.knobs.runtime.interpret and call.device.type == "cpu"
+    interpreted = triton.knobs.runtime.interpret and device.type == "cpu"
     return None if interpreted and backend == "triton" else TARGETS["sm_90"]
 
 
@@ -172,8 +240,8 @@ def _size(*values: object) -> int:
     return sum(x.numel() * x.element_size() for x in tree_leaves(values) if isinstance(x, Tensor))
 
 
-def _cache_bytes(cache: Cache, batch: Batch) -> int:
-    return key_count(cache, batch) * stored_width(cache) * cache.pages.element_size()
+def _cache_bytes(cache: Cache, rows: int) -> int:
+    return rows * stored_width(cache) * cache.pages.element_size()
 
 
 def _keys(cache: Cache, batch: Batch) -> str:
@@ -182,7 +250,7 @@ def _keys(cache: Cache, batch: Batch) -> str:
 
 
 def _pairs(call: Call, causal: bool) -> int:
-    """How many pairs of a query and a key are scored: the most, if the host cannot know."""
+    """Returns how many pairs of a query and a key are scored, or the most that could be."""
     batch, lengths = call.batch, on_host(call.batch)
     if lengths is None:
         return token_count(batch) * capacity(call.cache, batch)

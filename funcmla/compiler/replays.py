@@ -58,7 +58,8 @@ def decode(
         replay.layout(pages),
         kernel_arguments.FORMAT_CODES[pages.dtype],
         None if pointer is None else pointer.dtype,
-        mods is not NO_MODS and (mods.identity, *map(replay.layout, captured)),
+        mods is not NO_MODS
+        and (mods.identity, call.batch.first_head, *map(replay.layout, captured)),
     )
     found = replay_for(call.batch, key, _prepare_decode, ops, scoring, mods, call, dtype)
     if found is None:

@@ -2,8 +2,8 @@
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import InitVar, dataclass, field, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from funcmla.core import checks
 from funcmla.core.lengths import DeviceLengths, HostLengths, Integers, Ranges, send_ranges
-from funcmla.core.memo import IDLE, LOCATED, memoised
+from funcmla.core.memo import IDLE, LOCATED, OTHER_RANK, memoised
 from funcmla.core.pytree import describe, node
 from funcmla.core.shard import Shard
 from funcmla.core.torch_modes import outliving_the_call, outside_the_graph, untracked
@@ -36,15 +36,54 @@ class Batch:
     first_head: int
     _lengths: HostLengths | DeviceLengths
     _handle: Tensor = field(init=False, compare=False)  # a host batch's key in BY_HANDLE
+    _view_of: InitVar["Batch | None"] = None
+    # Of a view, the batch whose memo and handle it shares. A copy with other fields shares neither.
+    _base: ClassVar["Batch | None"] = None
 
-    def __post_init__(self) -> None:
-        if isinstance(self._lengths, HostLengths):
+    def __post_init__(self, _view_of: "Batch | None") -> None:
+        if _view_of is not None:
+            object.__setattr__(self, "_base", _view_of)
+        elif isinstance(self._lengths, HostLengths):
             BY_HANDLE[id(self)] = self
             with outliving_the_call():
                 object.__setattr__(self, "_handle", torch.from_numpy(np.array([id(self)])))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batch, (self.block_table, self.shard, self.first_head, self._lengths)
+
+    def from_head(self, n: int) -> "Batch":
+        """Returns the batch for `q[:, n:]`, so that mods still see the caller's head numbers.
+
+        It adds `n` to `first_head`, and shares this batch's plans.
+        """
+        first_head = self.first_head + checks.integer("n", n)
+        if first_head >= checks.MAX_LENGTH:
+            raise ValueError(f"n is {n}, but head numbers must stay below 2**30")
+        return with_first_head(self, first_head)
+
+    def for_rank(self, rank: int) -> "Batch":
+        """Returns the batch that reads another rank's shard, for use with that rank's pages."""
+        shard = replace(self.shard, rank=rank)
+        other = memoised(self, (OTHER_RANK, shard), lambda: replace(self, shard=shard))
+        return with_first_head(other, self.first_head)
+
+    @property
+    def query_lens(self) -> tuple[int, ...] | Int32[Tensor, " requests"]:
+        """Each request's number of queries: integers on a `host_batch`, else a tensor."""
+        if traced_on_host(self):
+            return outside_the_graph(lambda: self.query_lens)
+        if isinstance(lengths := self._lengths, HostLengths):
+            return lengths.all_query_lens()
+        return lengths.query_start.diff()
+
+    @property
+    def seq_lens(self) -> tuple[int, ...] | Int32[Tensor, " requests"]:
+        """Each request's whole length, even where a transform has narrowed its range of keys."""
+        if traced_on_host(self):
+            return outside_the_graph(lambda: self.seq_lens)
+        if isinstance(lengths := self._lengths, HostLengths):
+            return tuple(lengths.all_seq_lens().tolist())
+        return lengths.seq_lens.clone()
 
     @property
     def query_start(self) -> Int32[Tensor, " requests+1"]:
@@ -88,7 +127,8 @@ class Batch:
         else:
             sizes = f"tokens={lengths.tokens}, max_query_len={lengths.max_query_len}"
         shard = "" if self.shard == UNSHARDED else f", shard={self.shard}"
-        return f"Batch({sizes}, block_table={describe(self.block_table)}{shard})"
+        head = f", first_head={self.first_head}" if self.first_head else ""
+        return f"Batch({sizes}, block_table={describe(self.block_table)}{shard}{head})"
 
 
 def _brief(numbers: Integers) -> str:
@@ -124,13 +164,16 @@ def host_batch(
         )
     if (tokens := new.sum()) > checks.MAX_LENGTH:
         raise ValueError(f"query_lens add up to {tokens}; a batch holds at most 2**30 tokens")
+    row_lens = None
     if isinstance(block_table, list | tuple):
-        block_table = _table_from_lists(block_table)
+        block_table, row_lens = _table_from_lists(block_table)
     table = _checked_table(block_table, len(new), (torch.int32, torch.int64))
     if table.dtype == torch.int64:
-        table = table.clamp(-1, 2**31 - 1).int()
+        table = table.clamp(-(2**31), 2**31 - 1).int()
     zeros = np.zeros_like(new)
-    lengths = HostLengths(new, whole, key_from=zeros, key_to=whole, origins=zeros, total=len(new))
+    lengths = HostLengths(
+        new, whole, zeros, whole, origins=zeros, total=len(new), row_lens=row_lens
+    )
     # A batch built inside `torch.func.grad` may outlive it, and kernels need the table's address.
     return Batch(untracked(table), checks.instance("shard", shard, Shard), 0, lengths)
 
@@ -178,14 +221,16 @@ def _as_array(name: str, values: object) -> Integers:
     return np.fromiter(found, np.int64, len(found))
 
 
-def _table_from_lists(rows: Sequence[Sequence[int]]) -> Tensor:
-    """Short rows are filled with -1, which is refused if a sequence reaches it."""
+def _table_from_lists(rows: Sequence[Sequence[int]]) -> tuple[Tensor, Integers]:
+    """Returns the table, with short rows filled up with -1, and each row's own length."""
     if not all(isinstance(row, Sequence) for row in rows):
         raise TypeError("block_table must be a tensor, or one list of page numbers per request")
-    width = max(map(len, rows), default=0)
-    if not width:
-        return torch.empty(len(rows), 0, dtype=torch.int32, device="cpu")
-    return torch.tensor([[*row, *[-1] * (width - len(row))] for row in rows], device="cpu")
+    row_lens = np.fromiter(map(len, rows), np.int64, len(rows))
+    if not (width := int(row_lens.max(initial=0))):
+        return torch.empty(len(rows), 0, dtype=torch.int32, device="cpu"), row_lens
+    return torch.tensor(
+        [[*row, *[-1] * (width - len(row))] for row in rows], device="cpu"
+    ), row_lens
 
 
 def _checked_table(value: object, requests: int, dtypes: Sequence[torch.dtype]) -> Tensor:
@@ -217,6 +262,17 @@ def max_query_len(batch: Batch) -> int:
 
 def with_lengths(batch: Batch, lengths: HostLengths) -> Batch:
     return Batch(batch.block_table, batch.shard, batch.first_head, lengths)
+
+
+def with_first_head(batch: Batch, first_head: int) -> Batch:
+    """Returns a view of the batch, which shares its memo."""
+    if first_head == batch.first_head:
+        return batch
+    return Batch(batch.block_table, batch.shard, first_head, batch._lengths, base_of(batch))
+
+
+def base_of(batch: Batch) -> Batch:
+    return batch if batch._base is None else batch._base
 
 
 def ranges_are_copies(batch: Batch) -> bool:
@@ -254,16 +310,17 @@ def for_all_requests(batch: Batch, starts: Tensor) -> Tensor:
 def narrow(
     batch: Batch, window: slice, query_lens: Integers, key_from: Integers, key_to: Integers
 ) -> Batch:
-    """The batch of a `window` of this one's own window, with these tokens and key ranges."""
+    """Returns the batch of a `window` of this one's requests, with these tokens and key ranges."""
     old = batch._lengths
     assert isinstance(old, HostLengths)
-    seq_lens, origins, first = old.seq_lens[window], old.origins[window], old.first + window.start
-    new = HostLengths(query_lens, seq_lens, key_from, key_to, origins, old.total, first, old.padded)
+    columns = query_lens, old.seq_lens[window], key_from, key_to, old.origins[window]
+    first = old.first + window.start
+    new = HostLengths(*columns, old.total, first, old.padded, old.all_seq_lens())
     return with_lengths(batch, new)
 
 
 def only_requests(batch: Batch, wanted: NDArray[np.bool_]) -> Batch:
-    """The batch in which only the `wanted` requests of the window have tokens and keys."""
+    """Returns the batch in which only the `wanted` requests of the window have tokens and keys."""
     old = batch._lengths
     assert isinstance(old, HostLengths)
     (kept,) = wanted.nonzero()
@@ -277,5 +334,5 @@ def only_requests(batch: Batch, wanted: NDArray[np.bool_]) -> Batch:
 
 
 def idle(batch: Batch) -> Batch:
-    """The batch without any of its requests."""
+    """Returns the batch without any of its requests."""
     return memoised(batch, IDLE, lambda: only_requests(batch, np.zeros(batch._lengths.count, bool)))

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.batch import Batch
+from funcmla.core.batch import Batch, with_first_head
 from funcmla.core.cache import Cache, check_operand
 from funcmla.core.paging import bound_to
 from funcmla.core.scoring import Query
@@ -18,6 +18,9 @@ Queries = (
     Float[Tensor, "tokens heads nope+rope"]
     | tuple[Float[Tensor, "tokens heads nope"], Float[Tensor, "tokens heads rope"]]
 )
+
+_WITHOUT_WEIGHTS = ", since weights is None; for queries that are nope + rope wide, pass weights"
+_WITH_WEIGHTS = ", since weights is given; for queries that are latent + rope wide, leave it out"
 
 
 class Call(NamedTuple):
@@ -45,7 +48,7 @@ class Call(NamedTuple):
         return tokens, heads, value
 
     def tensors(self) -> tuple[Any, ...]:
-        """Everything through which a gradient could flow, the queries first."""
+        """Returns everything through which a gradient could flow, the queries first."""
         (content, rope), cache, weights = self.q, self.cache, self.weights
         if weights is None:
             return content, rope, cache.pages, cache.scale
@@ -53,10 +56,11 @@ class Call(NamedTuple):
 
     def on(self, batch: Batch) -> "Call":
         """Returns the call of the same queries on a narrowing of its batch."""
-        return self._replace(batch=batch, prefetched=None)
+        return self._replace(batch=with_first_head(batch, self.batch.first_head), prefetched=None)
 
     def narrowed(self, batch: Batch, tokens: slice | Tensor) -> "Call":
         """Returns the call of some `tokens`, on the narrowing of its batch that holds them."""
+        batch = with_first_head(batch, self.batch.first_head)
         return self._replace(q=self.q.rows(tokens), batch=batch, prefetched=None)
 
     def absorbed(self, q: Query) -> "Call":
@@ -78,11 +82,11 @@ class Call(NamedTuple):
 def checked_call(q: Queries, cache: Cache, batch: Batch, weights: Weights | None) -> Call:
     batch = bound_to(cache, batch)
     if weights is None:
-        content = ("latent", cache.latent_dim)
+        content, hint = ("latent", cache.latent_dim), _WITHOUT_WEIGHTS
     else:
         their_heads, nope, latent = checks.instance("weights", weights, Weights).uk.shape
-        content = ("nope", nope)
-    parts = checks.split_at_rope("q", q, ("tokens", "heads"), content, cache.rope_dim)
+        content, hint = ("nope", nope), _WITH_WEIGHTS
+    parts = checks.split_at_rope("q", q, ("tokens", "heads"), content, cache.rope_dim, hint)
     check_operand("q", parts[0], cache)
     tokens, heads, _ = parts[0].shape
     check_tokens("q", tokens, batch)

@@ -46,7 +46,7 @@ def choice(name: str, value: object, options: Sequence[str]) -> None:
 
 
 def lengths(name: str, values: Any) -> tuple[int, ...]:
-    """One host integer per request, from a sequence, an array or a CPU tensor."""
+    """Returns one host integer per request, from a sequence, an array or a CPU tensor."""
     if isinstance(values, Tensor) and values.device.type != "cpu":
         raise TypeError(
             f"{name} is on {values.device}, and reading it would wait for that device; "
@@ -86,7 +86,7 @@ def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> Non
 
 
 def alike(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
-    """The same dtype on the same device."""
+    """Raises unless the two have the same dtype and device."""
     if value.dtype != other.dtype:
         raise TypeError(
             f"{name} has dtype {value.dtype} but {other_name} has {other.dtype}; "
@@ -96,9 +96,17 @@ def alike(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
 
 
 def split_at_rope(
-    name: str, value: object, axes: Sequence[str], content: tuple[str, int], rope_dim: int
+    name: str,
+    value: object,
+    axes: Sequence[str],
+    content: tuple[str, int],
+    rope_dim: int,
+    hint: str = "",
 ) -> tuple[Tensor, Tensor]:
-    """A tensor, or a pair split before the rope columns, as that pair. Nothing is copied."""
+    """Returns a tensor, or a pair split before the rope columns, as that pair, with no copy.
+
+    `hint` ends the error for a wrong width.
+    """
     content_name, content_dim = content
     if isinstance(value, (tuple, list)):
         if len(value) != 2:
@@ -110,14 +118,14 @@ def split_at_rope(
             raise ValueError(
                 f"{name} has shapes {list(first.shape)} and {list(rope.shape)}; they must be "
                 f"[{', '.join(axes)}, {content_name} = {content_dim}] and "
-                f"[{', '.join(axes)}, rope = {rope_dim}]"
+                f"[{', '.join(axes)}, rope = {rope_dim}]{hint}"
             )
         return first, rope
     whole = tensor(name, value, (*axes, f"{content_name} + rope"))
     if whole.shape[-1] != content_dim + rope_dim:
         raise ValueError(
             f"{name} is {whole.shape[-1]} wide, but must be {content_name} + rope = "
-            f"{content_dim} + {rope_dim} = {content_dim + rope_dim} wide"
+            f"{content_dim} + {rope_dim} = {content_dim + rope_dim} wide{hint}"
         )
     first, rope = whole.split_with_sizes((content_dim, rope_dim), -1)
     return first, rope

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from funcmla.core.batch import BY_HANDLE, Batch, device_batch
+from funcmla.core.batch import BY_HANDLE, Batch, base_of, device_batch, with_first_head
 from funcmla.core.cache import Cache
 from funcmla.core.expression_names import by_name
 from funcmla.core.lengths import DeviceLengths
@@ -34,9 +34,9 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
 
 def flatten(cache: Cache, batch: Batch) -> tuple[Any, ...]:
     scale = (cache.scale, None) if isinstance(cache.scale, Tensor) else (None, cache.scale)
-    sizes = [cache.latent_dim, cache.rope_dim]
+    sizes = [cache.latent_dim, cache.rope_dim, batch.first_head]
     if not isinstance(lengths := batch._lengths, DeviceLengths):
-        return *scale, [batch._handle], sizes
+        return *scale, [base_of(batch)._handle], sizes
     shard = batch.shard
     sizes += [lengths.tokens, lengths.max_query_len, shard.rank, shard.world, shard.interleave]
     return *scale, [lengths.query_start, lengths.seq_lens, batch.block_table], sizes
@@ -45,16 +45,17 @@ def flatten(cache: Cache, batch: Batch) -> tuple[Any, ...]:
 def unflatten(
     pages: Tensor, scale: Tensor | None, number: float | None, batch: list[Tensor], sizes: list[int]
 ) -> tuple[Cache, Batch]:
-    latent_dim, rope_dim, *rest = sizes
+    latent_dim, rope_dim, first_head, *rest = sizes
     cache = Cache(pages, latent_dim=latent_dim, rope_dim=rope_dim, scale=number or scale)
     if not rest:
-        return cache, BY_HANDLE[int(batch[0])]
+        return cache, with_first_head(BY_HANDLE[int(batch[0])], first_head)
     tokens, longest, *shard = rest
-    return cache, device_batch(*batch, tokens=tokens, max_query_len=longest, shard=Shard(*shard))
+    found = device_batch(*batch, tokens=tokens, max_query_len=longest, shard=Shard(*shard))
+    return cache, with_first_head(found, first_head)
 
 
 def as_list(value: Any) -> list[Tensor]:
-    """Queries or new rows, whole or as a pair."""
+    """Returns the tensors of queries or of new rows, which may be whole or a pair."""
     return [value] if isinstance(value, Tensor) else list(value)
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,8 +11,9 @@ from torch import Tensor
 from funcmla.core import custom_ops, expression_names
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
-from funcmla.core.call import Call, Queries, checked_call
-from funcmla.core.primitives import TORCH, Primitives, name_of
+from funcmla.core.call import Call, Queries
+from funcmla.core.primitives import ACTIVE, Primitives
+from funcmla.core.scoring import name_of
 from funcmla.core.state import State
 from funcmla.core.torch_modes import is_autocasting, is_tracked, outside_the_graph, without_autocast
 from funcmla.core.weights import Weights
@@ -24,6 +25,7 @@ class Expression(ABC):
     """An attention function that can run under any interpreter of the primitives."""
 
     _named: expression_names.Named
+    chooses_interpreter: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling():
@@ -58,14 +60,14 @@ class Expression(ABC):
             context = cache.pages, *custom_ops.flatten(cache, batch)
             name, recording = expression_names.name_of(self), torch.is_grad_enabled()
             return State(*custom_ops.ATTEND(name, recording, parts, matrices, *context))
-        return self.evaluate(TORCH, checked_call(q, cache, batch, weights))
+        return ACTIVE.get().evaluate(self, q, cache, batch, weights)
 
     def evaluate(self, ops: Primitives, call: Call) -> State:
         self.check(ops, call)
         return self.run_checked(ops, call)
 
     def run_checked(self, ops: Primitives, call: Call) -> State:
-        """`evaluate`, of a call that is known to pass `check`."""
+        """Returns what `evaluate` does, for a call that is known to pass `check`."""
         dtype = call.q.content.dtype
         if not is_autocasting():
             return self.run(ops, call, None, dtype)
@@ -85,7 +87,7 @@ class Expression(ABC):
 
     @abstractmethod
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
-        """This call's state merged with `carry`, with `out` in `dtype`."""
+        """Returns this call's state merged with `carry`, with `out` in `dtype`."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -116,7 +118,7 @@ def as_expression(name: str, f: AttentionFunction) -> Expression:
 
 
 def spell(name: str, *arguments: object, **options: object) -> str:
-    """A call as it would be typed. Options that are None are left out."""
+    """Returns a call as it would be typed. Options that are None are left out."""
     words = [repr(argument) for argument in arguments]
     for key, value in options.items():
         if value is not None:

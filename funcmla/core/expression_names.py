@@ -23,7 +23,7 @@ _numbers = itertools.count()
 
 
 def named(expression: Any) -> Named:
-    """It is known by its name for as long as the result is kept."""
+    """Returns the expression's `Named`. The name is known for as long as that is kept."""
     # The registry holds a twin, since the expression holds its `Named` and would never be freed.
     twin = object.__new__(type(expression))
     twin.__dict__.update(vars(expression))
@@ -33,6 +33,11 @@ def named(expression: Any) -> Named:
     except TypeError:  # it holds a function that cannot be hashed
         found = fresh
     return _by_name.setdefault(found.name, found)
+
+
+def identity(expression: Any) -> Named:
+    """Returns what equal expressions share. It hashes faster than they do, and always can."""
+    return getattr(expression, "_named", None) or named(expression)
 
 
 def by_name(name: str) -> Any:
@@ -47,7 +52,7 @@ def name_of(expression: Any) -> str:
 
 
 def is_built_around_a_tensor(expression: Any) -> bool:
-    """Named inside traced code, it would keep the first call's tensor for all later calls."""
+    """Returns whether traced code built it from a tensor, which a name would keep for good."""
     return not hasattr(expression, "_named") and _has_tensor(_blueprint(expression))
 
 
@@ -58,10 +63,19 @@ def _has_tensor(blueprint: Any) -> bool:
 
 
 def _blueprint(value: Any) -> Any:
-    """An expression that is built inside traced code does not exist yet, but its parts do."""
+    """Returns a constructor and its arguments' blueprints.
+
+    An expression that is built inside traced code does not exist yet, but its parts do.
+    """
+    if type(value) is tuple:
+        return _as_tuple, *[_blueprint(item) for item in value]
     if not hasattr(value, "__dataclass_fields__"):
         return value
     return type(value), *[_blueprint(getattr(value, field.name)) for field in fields(value)]
+
+
+def _as_tuple(*items: Any) -> tuple[Any, ...]:
+    return items
 
 
 def _build(blueprint: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The ranks that share a context, and the two collectives between them."""
+"""The ranks that share a context, and the collectives between them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -28,6 +28,10 @@ class Group(ABC):
     def all_to_all(self, received: Tensor, messages: Tensor) -> None:
         """Fills `received[r]` with rank r's `messages[self.rank()]`."""
 
+    def shift(self, received: Tensor, message: Tensor) -> None:
+        """Fills `received` with the previous rank's message. Rank 0's previous is the last."""
+        raise NotImplementedError(f"{type(self).__name__} cannot send to a single rank")
+
     def __repr__(self) -> str:
         return f"<rank {self.rank()} of {self.size()}>"
 
@@ -51,6 +55,16 @@ class Distributed(Group):
 
     def all_to_all(self, received: Tensor, messages: Tensor) -> None:
         dist.all_to_all_single(received, messages, group=self.group)
+
+    def shift(self, received: Tensor, message: Tensor) -> None:
+        rank, world = self.rank(), self.size()
+        if world == 1:
+            received.copy_(message)
+            return
+        send = dist.P2POp(dist.isend, message, group=self.group, group_peer=(rank + 1) % world)
+        receive = dist.P2POp(dist.irecv, received, group=self.group, group_peer=(rank - 1) % world)
+        for work in dist.batch_isend_irecv([send, receive]):
+            work.wait()
 
 
 def as_group(group: object) -> Group:

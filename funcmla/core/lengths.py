@@ -37,7 +37,7 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
 
 
 def offsets(counts: Integers) -> Integers:
-    """Where each of these runs begins when they are packed, and where the last one ends."""
+    """Returns where each of these runs begins when they are packed, and where the last one ends."""
     found = np.zeros(len(counts) + 1, np.int64)
     np.add.accumulate(counts, out=found[1:])
     return found
@@ -60,6 +60,8 @@ class HostLengths:
     total: int
     first: int = 0
     padded: bool = False
+    whole_seq_lens: Integers | None = None  # of a narrowed batch, those of all `total` requests
+    row_lens: Integers | None = None  # of a block table that was given as lists
 
     starts: Integers = field(init=False)
     count: int = field(init=False)
@@ -72,7 +74,7 @@ class HostLengths:
         self.__dict__.update(starts=starts, count=len(starts) - 1, tokens=starts.item(-1))
 
     def _identity(self) -> tuple[object, ...]:
-        arrays = self.query_lens, self.seq_lens, self.key_from, self.key_to, self.origins
+        arrays = self.query_lens, self.all_seq_lens(), self.key_from, self.key_to, self.origins
         return self.total, self.first, self.padded, *(array.tobytes() for array in arrays)
 
     def __eq__(self, other: object) -> bool:
@@ -80,6 +82,13 @@ class HostLengths:
 
     def __hash__(self) -> int:
         return hash(self._identity())
+
+    def all_seq_lens(self) -> Integers:
+        return self.seq_lens if self.whole_seq_lens is None else self.whole_seq_lens
+
+    def all_query_lens(self) -> tuple[int, ...]:
+        after = self.total - self.first - self.count
+        return (*[0] * self.first, *self.query_lens.tolist(), *[0] * after)
 
     @cached_property
     def max_query_len(self) -> int:
@@ -113,7 +122,7 @@ register_pytree_node(
 
 
 def send_ranges(windows: Sequence[HostLengths], shard: Shard, device: torch.device) -> None:
-    """Readies each window's `ranges`, with one upload for them all."""
+    """Uploads every window's `ranges` in one copy."""
     columns = [
         column
         for w in windows

@@ -4,16 +4,21 @@ A batch's memo is a plain dictionary, which is freed with the batch. A batch nev
 entry goes stale only as its row says. No value may refer to the batch itself, or the batch would
 wait for the garbage collector. A key is one of these constants, or a tuple that begins with one.
 
+Views from `from_head` share their batch's memo. So an entry that depends on `first_head` has it in
+its key, and a memoised batch goes through `with_first_head` before it is used, as in `Call.on`.
+
 | Key | Value | Stale |
 |---|---|---|
 | LOCATED | each token's request and position | never: host batches only |
 | IDLE | the batch without its requests | never |
+| OTHER_RANK, shard | the batch with that shard | never |
 | FITS, pages, page size | None, once the table has been checked | if the table is written to |
 | UPLOADED, device | the batch with its table there | if the table is written to |
 | CHUNKS, max_keys, planner, page size | each chunk's batch and tokens | if the planner is impure |
+| PARTS, the expression, page size | a partition's tasks | if its planner is impure |
 | SPLIT, rule | `route`'s two sides | if the rule is impure |
 | EXCHANGE | the batches that `dcp` sends and receives | never |
-| SHOWN, the mask's bounds, heads | the batch less hidden keys, or None | never |
+| SHOWN, the mask's bounds, first head, heads | the batch less hidden keys, or None | never |
 | GREATEST_INDICES | the greatest request and position that a mod sees | never |
 | PASSED | the facts of the last call that passed `mla`'s checks | compared at each call |
 | REQUESTS, heads, causal | the kernels' `Requests` | never: a copy of lengths is not kept |
@@ -33,9 +38,11 @@ T = TypeVar("T")
 
 LOCATED = "located"
 IDLE = "idle"
+OTHER_RANK = "other rank"
 FITS = "fits"
 UPLOADED = "uploaded"
 CHUNKS = "chunks"
+PARTS = "parts"
 SPLIT = "split"
 EXCHANGE = "exchange"
 SHOWN = "shown"
@@ -49,7 +56,7 @@ _MISSING = object()
 
 
 def memo_of(batch: "Batch") -> dict[Hashable, Any]:
-    memo: dict[Hashable, Any] = batch.__dict__.setdefault("_memo", {})
+    memo: dict[Hashable, Any] = (batch._base or batch).__dict__.setdefault("_memo", {})
     return memo
 
 

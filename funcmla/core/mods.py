@@ -1,14 +1,17 @@
 """Common masks and score changes. They are ordinary mods: yours compile the same way."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from funcmla.core import checks
+from funcmla.core.drawings import MOST_PAIRS, draw_mask
+from funcmla.core.picture import Picture
 from funcmla.core.pytree import describe
-from funcmla.core.scoring import MaskMod, ScoreMod
+from funcmla.core.scoring import ScoreMod
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,11 +21,18 @@ class _SlidingWindow:
     def __call__(self, request: Tensor, head: Tensor, q_pos: Tensor, k_pos: Tensor) -> Tensor:
         return (q_pos - k_pos).abs() < self.size
 
+    def draw(self) -> Picture:
+        """Returns a picture of the window. `draw_mask` draws it at other lengths."""
+        return draw_mask(self, min(max(2 * self.size, 16), math.isqrt(MOST_PAIRS)))
+
+    def _repr_svg_(self) -> str:
+        return self.draw().svg()
+
     def __repr__(self) -> str:
         return f"sliding_window({self.size})"
 
 
-def sliding_window(size: int) -> MaskMod:
+def sliding_window(size: int) -> _SlidingWindow:
     """A query sees keys fewer than `size` positions away: if causal, itself and `size - 1` more."""
     return _SlidingWindow(min(checks.integer("size", size, 1), checks.MAX_LENGTH))
 
@@ -85,13 +95,23 @@ class _TreeMask:
         tree = (request, node, other) if self.ancestors.ndim == 3 else (node, other)
         return (k_pos < start) | ((q_pos >= start) & self.ancestors[tree])
 
+    def draw(self, request: int = 0) -> Picture:
+        """Returns a picture of which nodes each node of a request's tree sees."""
+        if checks.integer("request", request) >= len(self.start):
+            raise ValueError(f"request must be below {len(self.start)}, got {request}")
+        alone = replace(self, start=torch.zeros_like(self.start))
+        return draw_mask(alone, self.ancestors.shape[-1], request=request, device=self.start.device)
+
+    def _repr_svg_(self) -> str:
+        return self.draw().svg()
+
     def __repr__(self) -> str:
         return f"tree_mask({describe(self.ancestors)}, {describe(self.start)})"
 
 
 def tree_mask(
     ancestors: Bool[Tensor, "*requests nodes nodes"], start: Int[Tensor, " requests"]
-) -> MaskMod:
+) -> _TreeMask:
     """For verifying a tree of speculated tokens, whose node i is at position `start[request] + i`.
 
     A node sees every key before `start`, and node j if `ancestors[i, j]`; that includes itself.

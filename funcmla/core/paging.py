@@ -8,7 +8,7 @@ from jaxtyping import Float, Int32, Int64
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.batch import Batch, ranges, traced_on_host
+from funcmla.core.batch import Batch, ranges, traced_on_host, with_first_head
 from funcmla.core.cache import Cache, format_of, stored, with_pages
 from funcmla.core.lengths import HostLengths, upload
 from funcmla.core.memo import FITS, UPLOADED, memoised
@@ -47,7 +47,7 @@ def slots(batch: Batch, page_size: int) -> Int64[Tensor, " tokens"]:
 
 
 def bound_to(cache: Cache, batch: Batch) -> Batch:
-    """The batch on the cache's device, once the host has checked all that it can see."""
+    """Returns the batch on the cache's device, once the host has checked all that it can see."""
     if type(cache) is not Cache or type(batch) is not Batch:
         checks.instance("cache", cache, Cache)
         checks.instance("batch", batch, Batch)
@@ -56,11 +56,12 @@ def bound_to(cache: Cache, batch: Batch) -> Batch:
         count, page_size, _ = pages.shape
         memoised(batch, (FITS, count, page_size), lambda: _check_table(batch, page_size, count))
         if table.is_cpu and not pages.is_cpu:
-            return memoised(
+            moved = memoised(
                 batch,
                 (UPLOADED, pages.device),
                 lambda: replace(batch, block_table=upload(table, pages.device)),
             )
+            return with_first_head(moved, batch.first_head)
     checks.same_device("block_table", table, "cache.pages", pages)
     return batch
 
@@ -72,6 +73,12 @@ def _check_table(batch: Batch, page_size: int, pages: int) -> None:
     if is_vmapped(batch.block_table):
         raise ValueError("vmap cannot map over a host_batch's block_table; use device_batch")
     needed = -((lengths.origins - batch.shard.local_len(lengths.key_to)) // page_size)
+    if lengths.row_lens is not None and len(short := (needed > lengths.row_lens).nonzero()[0]):
+        i = short[0]
+        raise ValueError(
+            f"seq_lens[{i}] = {lengths.seq_lens[i]} needs {needed[i]} pages of {page_size}, but "
+            f"block_table[{i}] lists {lengths.row_lens[i]}; add pages to that row"
+        )
     if (most := int(needed.max(initial=0))) > width:
         i = int(needed.argmax())
         raise ValueError(
@@ -84,20 +91,23 @@ def _check_table(batch: Batch, page_size: int, pages: int) -> None:
     used = torch.arange(most, device="cpu") < torch.from_numpy(needed)[:, None]
     if len(stray := (used & ((table < 0) | (table >= pages))).nonzero()):
         row, column = stray[0].tolist()
+        page = int(table[row, column])
+        # An int64 entry that int32 cannot hold was clamped, so its own value is not known.
+        entry = "" if page in (-(2**31), 2**31 - 1) else f" = {page}"
         raise ValueError(
-            f"block_table[{lengths.first + row}, {column}] = {int(table[row, column])} "
+            f"block_table[{lengths.first + row}, {column}]{entry} "
             f"is not a page of the cache; use page numbers from 0 to {pages - 1}"
         )
 
 
 def capacity(cache: Cache, batch: Batch) -> int:
-    """The most local keys that one request's table row can reach."""
+    """Returns the most local keys that one request's table row can reach."""
     pages, page_size, _ = cache.pages.shape
     return min(batch.block_table.shape[1] * page_size, checks.MAX_LENGTH) if pages else 0
 
 
 def key_count(cache: Cache, batch: Batch) -> int:
-    """How many rows a gather returns: all that there could be, if the host cannot know."""
+    """Returns how many rows a gather gives: all that there could be, if the host cannot know."""
     if isinstance(batch._lengths, HostLengths):
         return batch._lengths.key_starts(batch.shard).item(-1)
     return batch._lengths.count * capacity(cache, batch)
@@ -112,7 +122,7 @@ def check_gather(cache: Cache, batch: Batch) -> None:
 
 
 def key_start(cache: Cache, batch: Batch) -> Tensor:
-    """Where each request of the batch's window begins among the gathered rows."""
+    """Returns where each request of the batch's window begins among the gathered rows."""
     found = ranges(batch)
     if found.key_start is not None:
         return found.key_start
@@ -122,7 +132,7 @@ def key_start(cache: Cache, batch: Batch) -> Tensor:
 
 
 def read_rows(cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered:
-    """The keys in range, as `dtype` or else as stored. `key_start` covers the batch's window."""
+    """Returns the keys in range, as `dtype` or else as stored. `key_start` spans the window."""
     found, table, starts = ranges(batch), batch.block_table, key_start(cache, batch)
     key = torch.arange(key_count(cache, batch), device=table.device)
     request = torch.searchsorted(starts[1:].long(), key, right=True)
@@ -158,7 +168,7 @@ def write_rows(cache: Cache, batch: Batch, rows: Tensor) -> None:
 
 
 def with_rows(cache: Cache, batch: Batch, rows: Tensor) -> Cache:
-    """`write_rows` into a copy, in steps that differentiate and that `vmap` can follow.
+    """Returns a copy with `rows` stored, made in steps that autograd and `vmap` can follow.
 
     Autograd credits every write to a slot, not just the one that lasts. So only a slot's last token
     is written to it, and all the other tokens go to a spare row, which is dropped.

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from torch.utils._pytree import register_pytree_node
 
 from funcmla.core import checks
+from funcmla.core.drawings import draw_plan
+from funcmla.core.picture import Picture
 
 
 class Span(NamedTuple):
@@ -23,7 +25,22 @@ class Plan(tuple[tuple[Span, ...], ...]):
     __slots__ = ()
 
     def __new__(cls, chunks: Iterable[Iterable[Sequence[int]]] = ()) -> "Plan":
-        return super().__new__(cls, (tuple(map(_as_span, chunk)) for chunk in chunks))
+        return super().__new__(cls, (tuple(map(as_span, chunk)) for chunk in chunks))
+
+    def draw(self) -> Picture:
+        """Returns a picture of which chunk each key of each request is in.
+
+        >>> plan_chunks([10, 0, 20], max_keys=16, page_size=4).draw()
+        Plan of 2 chunks
+                   0               16
+        request 0  0000000000
+        request 2  00001111111111111111
+        Each column is 1 key, marked with its chunk's number.
+        """
+        return draw_plan(self)
+
+    def _repr_svg_(self) -> str:
+        return self.draw().svg()
 
     def __repr__(self) -> str:
         lines = "".join(f"    {list(chunk)},\n" for chunk in self)
@@ -33,16 +50,18 @@ class Plan(tuple[tuple[Span, ...], ...]):
 register_pytree_node(Plan, lambda plan: ([], plan), lambda _, plan: plan)
 
 
-def _as_span(span: Any) -> Span:
+def as_span(span: Any) -> Span:
     if not isinstance(span, Sequence) or len(span) != 3:
-        raise TypeError(f"a plan is a sequence of chunks of Span(request, start, stop), got {span}")
+        raise TypeError(
+            f"expected a sequence of Span(request, start, stop), but one item is {span}"
+        )
     if type(span) is Span and type(span[0]) is type(span[1]) is type(span[2]) is int:
         return span
     return Span(*(checks.integer(f"each number of {span}", number) for number in span))
 
 
 def alignment(max_keys: int, page_size: int, world: int, interleave: int) -> int:
-    """What every span's start is a multiple of: whole pages, and whole turns of the ranks."""
+    """Returns what every span's start is a multiple of: a page, and a run on every rank."""
     unit = math.lcm(page_size, world * interleave)
     if max_keys < unit:
         raise ValueError(
@@ -101,7 +120,8 @@ def check_plan(
                     f"{span} is misaligned: start must be a multiple of lcm(page_size={page_size}, "
                     f"world={world} × interleave={interleave}) = {unit}; use plan_chunks"
                 )
-    _check_cover(sorted(s for chunk in plan for s in chunk if s.start < s.stop), seq_lens)
+    wanted = [Span(request, 0, length) for request, length in enumerate(seq_lens)]
+    check_cover("the plan", (span for chunk in plan for span in chunk), wanted)
     for chunk in plan:
         if (size := sum(_round_up(s.stop - s.start, cycle) for s in chunk)) > max_keys:
             raise ValueError(
@@ -110,20 +130,21 @@ def check_plan(
             )
 
 
-def _check_cover(spans: Iterable[Span], seq_lens: Sequence[int]) -> None:
-    covered = [0] * len(seq_lens)
-    for span in spans:
+def check_cover(what: str, spans: Iterable[Span], wanted: Sequence[Span]) -> None:
+    """Raises unless `spans`, which lie inside the `wanted` ones, hold each of those keys once."""
+    covered = {span.request: span.start for span in wanted}
+    for span in sorted(span for span in spans if span.start < span.stop):
         done = covered[span.request]
         if span.start < done:
             repeated = Span(span.request, span.start, min(done, span.stop))
             raise ValueError(f"{span} repeats the keys of {repeated}; cover each key once")
         if span.start > done:
             dropped = Span(span.request, done, span.start)
-            raise ValueError(f"the plan drops {dropped}, before {span}; cover each key once")
+            raise ValueError(f"{what} drops {dropped}, before {span}; cover each key once")
         covered[span.request] = span.stop
-    for request, (done, length) in enumerate(zip(covered, seq_lens, strict=True)):
-        if done < length:
-            raise ValueError(f"the plan drops {Span(request, done, length)}; cover each key once")
+    for request, _, stop in wanted:
+        if (done := covered[request]) < stop:
+            raise ValueError(f"{what} drops {Span(request, done, stop)}; cover each key once")
 
 
 def _round_up(number: int, multiple: int) -> int:

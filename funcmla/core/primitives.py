@@ -4,7 +4,8 @@ The compiler's interpreters override them: with kernels, or with a recorder.
 """
 
 from collections.abc import Callable
-from typing import Any
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from einops import einsum
@@ -12,14 +13,17 @@ from torch import Tensor
 
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
-from funcmla.core.call import Call
+from funcmla.core.call import Call, Queries, checked_call
 from funcmla.core.groups import Group
 from funcmla.core.paging import Gathered, read_rows, write_rows
 from funcmla.core.ragged import attend_batch, attend_varlen
-from funcmla.core.scoring import Keys, Query, Scoring, is_device_function
+from funcmla.core.scoring import Keys, Query, Scoring, is_device_function, name_of
 from funcmla.core.slots import PackedTokens, read_tokens, write_slots
 from funcmla.core.state import State, checked_state, merge_states, wide
 from funcmla.core.weights import Weights
+
+if TYPE_CHECKING:
+    from funcmla.core.expression import Expression
 
 
 class Primitives:
@@ -27,6 +31,12 @@ class Primitives:
     interpreter may overwrite and return it. `dtype` is that of the resulting `out`."""
 
     backend = "auto"
+
+    def evaluate(
+        self, f: "Expression", q: Queries, cache: Cache, batch: Batch, weights: Weights | None
+    ) -> State:
+        """Returns the result of a call to `f` that is made while this interpreter is `ACTIVE`."""
+        return f.evaluate(self, checked_call(q, cache, batch, weights))
 
     def check(self, scoring: Scoring, call: Call) -> None:
         """Raises if this interpreter cannot attend."""
@@ -39,7 +49,7 @@ class Primitives:
                 )
 
     def in_sight(self, scoring: Scoring, call: Call) -> Call:
-        """The call, less any keys that this interpreter can tell the mask hides."""
+        """Returns the call, less any keys that this interpreter can tell the mask hides."""
         return call
 
     def append(self, cache: Cache, batch: Batch, latent: Tensor, rope: Tensor) -> None:
@@ -57,13 +67,13 @@ class Primitives:
         read_tokens(cache, table, tokens, out)
 
     def expand(self, latent: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
-        """Every head's key content and value, from the latents."""
+        """Returns every head's key content and value, from the latents."""
         latent, uk, uv = (x.to(wide(latent.dtype)) for x in (latent, weights.uk, weights.uv))
         content = einsum(latent, uk, "key latent, head nope latent -> key head nope")
         return content, einsum(latent, uv, "key latent, head value latent -> key head value")
 
     def project(self, x: Tensor, matrices: Tensor, dtype: torch.dtype) -> Tensor:
-        """Each head of `x` times its own matrix."""
+        """Returns each head of `x` times its own matrix."""
         x, matrices = x.to(wide(dtype)), matrices.to(wide(dtype))
         return einsum(x, matrices, "token head a, head a b -> token head b").to(dtype)
 
@@ -76,11 +86,11 @@ class Primitives:
         carry: State | None,
         dtype: torch.dtype,
     ) -> State:
-        """Attention over `keys`, which were made from the gathered rows `found`."""
+        """Returns attention over `keys`, which were made from the gathered rows `found`."""
         return self.finish(attend_batch(scoring, call.q, keys, found, call.batch), carry, dtype)
 
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
-        """Attention with the cache rows as every head's keys, and their latents as values."""
+        """Returns attention with the rows as every head's keys, and their latents as values."""
         found = read_rows(call.cache, call.batch, wide(call.dtype))
         latent, rope = found.rows[:, None].split([call.cache.latent_dim, call.cache.rope_dim], -1)
         state = attend_batch(scoring, call.q, Keys(latent, rope, latent), found, call.batch)
@@ -111,8 +121,19 @@ class Primitives:
         group.all_to_all(received, messages)
         return received
 
+    def shift(self, group: Group, message: Tensor) -> Tensor:
+        """Sends bytes to the next rank, and returns those of the previous one."""
+        received = torch.empty_like(message)
+        group.shift(received, message)
+        return received
+
     def call_user(self, function: Callable[..., Any], call: Call) -> State:
-        result = function(torch.cat(call.q, -1), call.cache, call.batch, call.weights)
+        """Returns the function's checked state. Whatever it calls runs under this interpreter."""
+        outer = ACTIVE.set(self)
+        try:
+            result = function(torch.cat(call.q, -1), call.cache, call.batch, call.weights)
+        finally:
+            ACTIVE.reset(outer)
         state = checked_state(f"the result of {name_of(function)}", result)
         if state.out.shape != call.out_shape or state.out.device != call.device:
             raise ValueError(
@@ -123,14 +144,12 @@ class Primitives:
         return State(state.out.clone(), state.lse.to(wide(call.dtype), copy=True))
 
     def finish(self, state: State, carry: State | None, dtype: torch.dtype) -> State:
-        """For a step that cannot take a carry in: merges it afterwards."""
+        """Returns `state` merged with `carry`, for a step that cannot take a carry in."""
         if carry is not None:
             return self.merge((carry, state), dtype)
         return state if state.out.dtype == dtype else State(state.out.to(dtype), state.lse)
 
 
-def name_of(function: object) -> str:
-    return getattr(function, "__name__", None) or repr(function)
-
-
 TORCH = Primitives()
+# The interpreter of whatever a user's function calls. Each thread has its own.
+ACTIVE: ContextVar[Primitives] = ContextVar("funcmla's interpreter", default=TORCH)

@@ -28,8 +28,32 @@ class Scoring:
     score_mod: ScoreMod | None = None
 
 
+class UncompilableModError(ValueError):
+    """A mod uses an operation that PyTorch has and the kernels lack."""
+
+
+def name_of(function: object) -> str:
+    return getattr(function, "__name__", None) or repr(function)
+
+
+def apply_mod(role: str, mod: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+    """Returns a mod's result as a tensor on its arguments' device."""
+    try:
+        result = torch.as_tensor(mod(*arguments), device=arguments[-1].device)
+    except RuntimeError as error:
+        if not str(error).startswith("Boolean value of Tensor"):
+            raise
+        raise ValueError(
+            f"{role} {name_of(mod)} uses a tensor as Python's True or False; write | for or, "
+            "& for and, ~ for not and torch.where for if, with each comparison in parentheses"
+        ) from error
+    if role == "mask_mod" and result.dtype != torch.bool:
+        raise TypeError(f"mask_mod must return booleans, got {result.dtype}")
+    return result
+
+
 def is_device_function(mod: object) -> bool:
-    """Whether `@triton.jit` made it, found out without importing Triton."""
+    """Returns whether `@triton.jit` made it, found out without importing Triton."""
     return type(mod).__module__.startswith("triton.")
 
 
@@ -61,7 +85,7 @@ class Places(NamedTuple):
 
 
 def attend_request(scoring: Scoring, q: Query, keys: Keys, places: Places) -> State:
-    """One request's state, in float32 or wider."""
+    """Returns one request's state, in float32 or wider."""
     dtype = wide(q.content.dtype)
     keys = Keys(*(part.to(dtype) for part in keys))
     tokens, heads, _ = q.content.shape
@@ -107,13 +131,10 @@ def _masked(scoring: Scoring, scores: Tensor, places: Places) -> Tensor:
         # Padding must not index a captured tensor out of range.
         indices = request, head[None, :, None], q_pos.clamp(min=0), k_pos.clamp(min=0)
         if scoring.mask_mod is not None:
-            shown = torch.as_tensor(scoring.mask_mod(*indices), device=scores.device)
-            if shown.dtype != torch.bool:
-                raise TypeError(f"mask_mod must return booleans, got {shown.dtype}")
-            visible = visible & shown
+            visible = visible & apply_mod("mask_mod", scoring.mask_mod, *indices)
         if scoring.score_mod is not None:
             # The mod's slope may be infinite at a hidden key, and zero times that is NaN.
             scores = torch.where(visible, scores, scores.detach())
-            changed = torch.as_tensor(scoring.score_mod(scores, *indices), device=scores.device)
+            changed = apply_mod("score_mod", scoring.score_mod, scores, *indices)
             scores = changed.to(scores.dtype).expand(scores.shape)
     return scores.masked_fill(~visible, -math.inf)

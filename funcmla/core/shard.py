@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from funcmla.core import checks
+from funcmla.core.drawings import draw_shard
+from funcmla.core.picture import Picture
 from funcmla.core.pytree import node
 
 Count = TypeVar("Count", int, Tensor, NDArray[np.int64])
@@ -16,7 +18,7 @@ Count = TypeVar("Count", int, Tensor, NDArray[np.int64])
 @node()
 @dataclass(frozen=True)
 class Shard:
-    """Positions are dealt to `world` ranks in runs of `interleave`; this is `rank`'s hand.
+    """The positions that `rank` stores, when `world` ranks take runs of `interleave` in turn.
 
     A rank packs its positions in order. The methods take integers, or tensors or arrays of them.
 
@@ -52,3 +54,19 @@ class Shard:
         """The global position of this rank's `local`-th key."""
         run = local // self.interleave * self.world + self.rank
         return run * self.interleave + local % self.interleave
+
+    def draw(self, length: int | None = None) -> Picture:
+        """Returns a picture of which rank stores each of the first `length` positions.
+
+        >>> Shard(rank=1, world=2, interleave=2).draw(length=7)
+        Shard(rank=1, world=2, interleave=2)
+                  0
+        rank 0    ##..##.
+        rank 1 *  ..##..#
+        Each column is 1 position. # is stored on that rank; * is this shard.
+        """
+        default = max(2 * self.world * self.interleave, 16)
+        return draw_shard(self, default if length is None else checks.integer("length", length, 1))
+
+    def _repr_svg_(self) -> str:
+        return self.draw().svg()

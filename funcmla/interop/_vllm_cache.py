@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float, Int32, Int64, Shaped
 from torch import Tensor
 
-from funcmla.compiler.backends import choose
+from funcmla.compiler.backends import inherit
 from funcmla.core import checks
 from funcmla.core.cache import Cache
 from funcmla.core.slots import PackedTokens
@@ -48,7 +48,7 @@ def concat_and_cache_mla(
     if cache.quantized:
         message = "kv_c or k_pe requires a gradient, which float8 cannot keep; detach them"
         refuse_gradient(message, kv_c, k_pe)
-    ops = choose("auto", kv_c, k_pe, cache.pages, cache.scale)
+    ops = inherit("auto", kv_c, k_pe, cache.pages, cache.scale)
     ops.write_slots(cache, slot_mapping, kv_c[:tokens], k_pe[:tokens])
 
 
@@ -87,7 +87,7 @@ def gather_and_maybe_dequant_cache(
     tokens = checks.integer("num_tokens", num_tokens)
     _check_rows("a token of num_tokens", tokens, dst=dst, token_to_seq=token_to_seq)
     packed = PackedTokens(token_to_seq[:tokens], cu_seq_lens, seq_starts)
-    choose("auto", dst, cache.pages, cache.scale).read_tokens(cache, block_table, packed, dst)
+    inherit("auto", dst, cache.pages, cache.scale).read_tokens(cache, block_table, packed, dst)
 
 
 # `torch.compile` sees each as one operator, as it does the originals.

@@ -1,6 +1,6 @@
 """The laws as a kit: cases, a float64 oracle, tolerances, simulated ranks and `check`.
 
-`check` and `strategies` need Hypothesis, which the `testing` extra installs. The rest do not.
+The `check` functions and `strategies` need Hypothesis, which the `testing` extra installs.
 """
 
 import importlib
@@ -11,10 +11,12 @@ from funcmla.testing.nesting import Nesting
 from funcmla.testing.ranks import shard_cache, simulate_ranks
 from funcmla.testing.reference import oracle
 from funcmla.testing.tolerances import TOLERANCES, assert_equal_states
+from funcmla.testing.transform_trials import NestingTrial
 from funcmla.testing.trials import Trial
 
 if TYPE_CHECKING:
-    from funcmla.testing.conformance import check
+    from funcmla.testing.conformance import check, check_merges
+    from funcmla.testing.transform_laws import check_transform
 
 __all__ = [
     "MODELS",
@@ -22,22 +24,30 @@ __all__ = [
     "Case",
     "Inputs",
     "Nesting",
+    "NestingTrial",
     "Trial",
     "Values",
     "Widths",
     "assert_equal_states",
     "check",
+    "check_merges",
+    "check_transform",
     "oracle",
     "shard_cache",
     "simulate_ranks",
     "strategies",
 ]
+_NEED_HYPOTHESIS = {
+    "check": "conformance",
+    "check_merges": "conformance",
+    "check_transform": "transform_laws",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "check":
-        importlib.import_module(f"{__name__}.strategies")
-        return importlib.import_module(f"{__name__}.conformance").check
+    if name in _NEED_HYPOTHESIS:
+        importlib.import_module(f"{__name__}.strategies")  # its error names the extra
+        return getattr(importlib.import_module(f"{__name__}.{_NEED_HYPOTHESIS[name]}"), name)
     if name == "strategies":
         return importlib.import_module(f"{__name__}.strategies")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

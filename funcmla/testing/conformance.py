@@ -1,24 +1,20 @@
 """Checking any attention function against the laws."""
 
-import time
 from collections.abc import Sequence
-from random import Random
+from dataclasses import replace
 from typing import Any
 
 import torch
-from hypothesis import HealthCheck, Phase, Verbosity, find, settings
 from hypothesis import strategies as st
-from hypothesis.errors import NoSuchExample
 
 from funcmla.core import checks
 from funcmla.core.batch import UNSHARDED
+from funcmla.core.scoring import MaskMod, ScoreMod
 from funcmla.testing import strategies
 from funcmla.testing.cases import Case, Widths
 from funcmla.testing.diagnosis import diagnose
-from funcmla.testing.tolerances import TOLERANCES
+from funcmla.testing.search import checked_cases, report, smallest_failure
 from funcmla.testing.trials import Make, Trial
-
-SHRINK_SECONDS = 30
 
 
 def check(
@@ -37,6 +33,10 @@ def check(
     max_world: int = 4,
     max_examples: int = 40,
     seed: int = 0,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
+    reference: Make | None = None,
+    against_itself: bool = False,
 ) -> None:
     """Tests `make(scale)` against the float64 oracle: alone, under `chunked` and under `dcp`.
 
@@ -45,45 +45,88 @@ def check(
     `widths`, `page_sizes` and `heads` list what the function supports. `absorbed=True` never
     passes weights, and `absorbed=False` always does. `chunks=False` and `max_world=1` suit a kernel
     that reads the block table itself, and not through `gather`. `max_examples` is per law.
+
+    `mask_mod` and `score_mod` are those that the function applies, for the oracle to apply too.
+    `reference` takes the oracle's place: it is like `make`, and its function gets the whole cache
+    in float64. `against_itself` is what `check_merges` sets.
     """
-    if not callable(make) or not callable(make(1.0)):
-        raise TypeError("make must take a scale and return an attention function")
-    if dtype not in TOLERANCES:
-        raise TypeError(f"dtype is {dtype}; use {' or '.join(map(str, TOLERANCES))}")
-    for name, given in (("widths", widths), ("page_sizes", page_sizes), ("heads", heads)):
-        if given is not None and (
-            not isinstance(given, Sequence) or not given or isinstance(given, Widths)
-        ):
-            raise TypeError(f"{name} must be a list of what the function supports, got {given!r}")
-    for name, number in (
-        ("max_query_len", max_query_len),
-        ("max_world", max_world),
-        ("max_examples", max_examples),
-    ):
-        checks.integer(name, number, 1)
-    cases = strategies.cases(
-        of_widths=widths,
-        of_page_sizes=page_sizes,
-        of_heads=heads,
+    _check_make("make", make)
+    truth: dict[str, Any] = {"mask_mod": mask_mod, "score_mod": score_mod, "reference": reference}
+    truth = {name: value for name, value in truth.items() if value is not None}
+    _check_truth(truth, against_itself)
+    cases = checked_cases(
+        dtype,
+        widths=widths,
+        page_sizes=page_sizes,
+        heads=heads,
         absorbed=absorbed,
         max_query_len=max_query_len,
-        max_context=checks.integer("max_context", max_context),
+        max_context=max_context,
     )
+    spread = checks.integer("max_world", max_world, 1) > 1
     # Moved keys arrive in pages of the interleave, whatever the cache's own page size.
     moves = ["states"] if page_sizes else ["states", "keys"]
-    laws = [_trials(cases, causal)]
-    if max_world > 1:
-        laws.append(_trials(cases, causal, max_world=max_world))
-    if chunks:
-        laws.append(_trials(cases, causal, cut=st.just(True)))
-    if max_world > 1:
-        laws.append(
-            _trials(cases, causal, st.booleans() if chunks else st.just(False), max_world, moves)
-        )
-    for trials in laws:
-        if failure := _smallest_failure(trials, make, device, dtype, max_examples, seed):
-            trial, error = failure
-            raise AssertionError(_report(trial, error, make, device, dtype)) from error
+    cut = st.booleans() if chunks else st.just(False)
+    whole = [_trials(cases, causal)]
+    if spread and not (reference or against_itself):
+        whole.append(_trials(cases, causal, max_world=max_world))
+    split = [_trials(cases, causal, cut=st.just(True))] * bool(chunks)
+    split += [_trials(cases, causal, cut, max_world, moves)] * spread
+    if against_itself and not split:
+        raise ValueError("with chunks=False and max_world=1 the keys are never split; allow one")
+
+    def failure(trials: st.SearchStrategy[Trial], shrink: bool = True, **judge: Any) -> Any:
+        def run(trial: Trial) -> None:
+            trial.run(make, device=device, dtype=dtype)
+
+        judged = trials.map(lambda trial: replace(trial, **judge))
+        return smallest_failure(judged, run, max_examples, seed, shrink)
+
+    def merges() -> bool:
+        found = (failure(trials, shrink=False, against_itself=True) for trials in split)
+        return not any(each and isinstance(each[1], AssertionError) for each in found)
+
+    for trials in (*whole, *split):
+        if failed := failure(trials, against_itself=against_itself, **truth):
+            trial, error = failed
+            findings = diagnose(trial, make, device, dtype, merges)
+            given = " and ".join(f"`{name}`" for name in ("make", *truth))
+            code = (
+                "from funcmla.testing import Case, Trial, Widths\n"
+                f"{trial!r}.run(make, device={str(device)!r}, dtype={dtype})"
+            )
+            raise AssertionError(report(trial.law, findings, error, given, code)) from error
+
+
+def check_merges(make: Make, **options: Any) -> None:
+    """Tests the rule that the states of `make(scale)` over disjoint keys merge into the whole's.
+
+    Any function that keeps it may go under the transforms, whatever it computes. The options are
+    those of `check`.
+    """
+    check(make, against_itself=True, **options)
+
+
+def _check_truth(truth: dict[str, Any], against_itself: bool) -> None:
+    for name, value in truth.items():
+        if not callable(value):
+            raise TypeError(f"{name} must be a function or None, got {type(value).__name__}")
+    if "reference" in truth:
+        _check_make("reference", truth["reference"])
+    if len(named := [*truth, *["against_itself"] * against_itself]) > 1 and (
+        against_itself or "reference" in truth
+    ):
+        raise ValueError(f"{' and '.join(named)} each say what the right answer is; give one")
+
+
+def _check_make(name: str, make: Any) -> None:
+    message = f"{name} must take a scale and return an attention function, as attention does"
+    try:
+        made = make(1.0)
+    except TypeError as error:
+        raise TypeError(message) from error
+    if not callable(made):
+        raise TypeError(message)
 
 
 @st.composite
@@ -99,58 +142,3 @@ def _trials(
     shard = draw(strategies.shards(max_world)) if max_world > 1 else UNSHARDED
     max_keys = draw(strategies.budgets(case, shard)) if cut is not None and draw(cut) else None
     return Trial(case, max_keys, shard, draw(st.sampled_from(moves)), causal)
-
-
-def _smallest_failure(
-    trials: st.SearchStrategy[Trial],
-    make: Make,
-    device: Any,
-    dtype: torch.dtype,
-    count: int,
-    seed: int,
-) -> tuple[Trial, Exception] | None:
-    errors: dict[Trial, Exception] = {}
-    deadline = float("inf")
-
-    def fails(trial: Trial) -> bool:
-        nonlocal deadline
-        if trial not in errors and time.monotonic() < deadline:
-            try:
-                trial.run(make, device=device, dtype=dtype)
-            except Exception as error:
-                errors[trial], deadline = error, min(deadline, time.monotonic() + SHRINK_SECONDS)
-        return trial in errors
-
-    options = settings(
-        max_examples=count,
-        deadline=None,
-        database=None,
-        derandomize=False,
-        phases=[Phase.generate, Phase.shrink],
-        suppress_health_check=list(HealthCheck),
-        verbosity=Verbosity.quiet,
-    )
-    try:
-        smallest = find(trials, fails, settings=options, random=Random(seed))
-    except NoSuchExample:
-        return None
-    return smallest, errors[smallest]
-
-
-def _report(trial: Trial, error: Exception, make: Make, device: Any, dtype: torch.dtype) -> str:
-    findings = diagnose(trial, make, device, dtype)
-    what = str(error) if isinstance(error, AssertionError) else f"f raised {error!r}"
-    return "\n".join(
-        [
-            f"This law does not hold: {trial.law}.",
-            *(f"Diagnosis: {finding}." for finding in findings),
-            what,
-            "",
-            "The smallest case found, to run with your `make`:",
-            "",
-            "import torch",
-            "from funcmla import Shard",
-            "from funcmla.testing import Case, Trial, Widths",
-            f"{trial!r}.run(make, device={str(device)!r}, dtype={dtype})",
-        ]
-    )

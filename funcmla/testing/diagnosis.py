@@ -1,7 +1,7 @@
 """Why a trial failed, in words."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -14,21 +14,45 @@ from funcmla.testing.cases import Values
 from funcmla.testing.tolerances import TOLERANCES
 from funcmla.testing.trials import Make, Trial
 
+DOES_NOT_MERGE = (
+    "f's states over disjoint keys do not merge into its state over their union, so it cannot go "
+    "under chunked, dcp or a partition. A top-k inside f breaks that rule, since each part keeps "
+    "its own k: choose the keys first, and give them as a mask. So does a sink, which each part "
+    "counts again: merge it into the finished state. With neither, see that f takes its keys and "
+    "their positions from gather"
+)
 
-def diagnose(trial: Trial, make: Make, device: Any, dtype: torch.dtype) -> list[str]:
-    """Findings, the most telling first. There are none if the result cannot be had or is right."""
-    values = trial.case.values(dtype, device)
-    exact = State(*(x.cpu() for x in trial.expected(values)))
+
+def diagnose(
+    trial: Trial, make: Make, device: Any, dtype: torch.dtype, merges: Callable[[], bool]
+) -> list[str]:
+    """Returns findings, the most telling first, or none if the result cannot be had.
+
+    `merges` finds out whether the function's states over disjoint keys merge.
+    """
+    values, tolerance = trial.case.values(dtype, device), TOLERANCES[dtype]
     try:
-        state = State(*(x.detach().double().cpu() for x in trial.states(make, values)[0]))
+        exact, state = (
+            State(*(x.detach().double().cpu() for x in found))
+            for found in (trial.expected(values, make), trial.states(make, values)[0])
+        )
         if (state.out.shape, state.lse.shape) != (exact.out.shape, exact.lse.shape):
             return ["out must be [tokens, heads, value] and lse [tokens, heads]"]
-        found = list(_from_the_result(state, exact, TOLERANCES[dtype]))
-        if not found:
+        if found := list(_from_the_result(state, exact, tolerance)):
+            return found
+        if _close(state.out, exact.out, tolerance) and torch.allclose(
+            state.lse, exact.lse, 0, tolerance
+        ):
+            return []
+        # The probe needs to know which keys count, and that a zero query weighs them alike.
+        probed = not (trial.against_itself or trial.reference or trial.score_mod)
+        if probed:
             found = list(islice(dict.fromkeys(_from_counting(trial, make, values)), 3))
     except Exception:  # the failure that is being explained already reports it
         return []
-    return found or list(_with_the_keys_right(state, exact, TOLERANCES[dtype]))
+    if not merges():
+        return [*found, DOES_NOT_MERGE]
+    return found or list(_with_the_keys_right(state, exact, tolerance) if probed else ())
 
 
 def _close(a: Tensor, b: Tensor, tolerance: float) -> bool:
@@ -56,8 +80,11 @@ def _from_the_result(state: State, exact: State, tolerance: float) -> Iterator[s
 
 
 def _from_counting(trial: Trial, make: Make, values: Values) -> Iterator[str]:
-    """The counting probe. A zero query weighs all keys alike, so with a key's value set to 1 and
-    the others' to 0, the output times exp(lse) is how often that key was counted."""
+    """Yields each key that the counting probe finds dropped, repeated or wrongly seen.
+
+    A zero query weighs all keys alike. So with a key's value set to 1 and the others' to 0, the
+    output times exp(lse) is how often that key was counted.
+    """
     case = trial.case
     columns = case.widths.latent if case.absorbed else min(case.widths.latent, case.widths.value)
     weights = values.weights
@@ -74,7 +101,10 @@ def _from_counting(trial: Trial, make: Make, values: Values) -> Iterator[str]:
     counts = torch.cat(shares, -1)[..., : len(k_pos)].split(list(case.query_lens))
     for request, (counted, length) in enumerate(zip(counts, case.seq_lens, strict=True)):
         q_pos = torch.arange(length - len(counted), length)[:, None, None]
-        due = trial.holds(0, 0, 0, k_pos) & (k_pos <= (q_pos if trial.causal else length - 1))
+        heads = torch.arange(case.heads)[:, None]
+        indices = torch.full((1, 1, 1), request), heads, q_pos, k_pos
+        due = trial.shows(*(x.to(values.q.device) for x in indices)).cpu()
+        due = due & (k_pos <= (q_pos if trial.causal else length - 1))
         if not torch.allclose(counted, counted.round(), 0, 0.1):
             continue
         for token, head, key in (counted.round() != due).nonzero().tolist()[:20]:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
@@ -54,6 +55,9 @@ class SimulatedGroup(Group):
 
     def all_to_all(self, received: Tensor, messages: Tensor) -> None:
         torch.stack([sent[self._rank] for sent in self._meet("all_to_all", messages)], out=received)
+
+    def shift(self, received: Tensor, message: Tensor) -> None:
+        received.copy_(self._meet("shift", message)[self._rank - 1])
 
     def _meet(self, name: str, message: Tensor) -> list[Tensor]:
         meeting, number = self._meeting, len(self.collectives)
@@ -111,7 +115,11 @@ def simulate_ranks(world: int, fn: Callable[[SimulatedGroup], T]) -> list[T]:
                 meeting.ended.add(rank)
                 meeting.changed.notify_all()
 
-    threads = [threading.Thread(target=play, args=(rank,), daemon=True) for rank in range(world)]
+    # Inside a function under `jit`, the ranks keep its interpreter.
+    threads = [
+        threading.Thread(target=copy_context().run, args=(play, rank), daemon=True)
+        for rank in range(world)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -12,7 +12,7 @@ from funcmla.core.batch import UNSHARDED
 from funcmla.core.plan import Plan, Span
 from funcmla.core.shard import Shard
 from funcmla.testing.cases import Case, Widths
-from funcmla.testing.nesting import Nesting
+from funcmla.testing.nesting import Nesting, Transform
 from funcmla.testing.random_mods import RandomMod, random_mask_mod, random_score_mod
 
 try:
@@ -145,22 +145,27 @@ def nestings(
     shard: Shard | None = None,
     depth: int = 3,
     moves: Sequence[str] = ("states", "keys"),
+    transforms: Sequence[Transform] = (),
 ) -> Nesting:
-    """Compositions of the transforms. With a `shard`, every path through one has a `dcp`."""
+    """Compositions of the shipped transforms, and of your own `transforms` of one function.
+
+    With a `shard`, every path through one has a `dcp`, unless there are no `moves`.
+    """
+    if strays := [transform for transform in transforms if not callable(transform)]:
+        raise TypeError(f"transforms must be functions such as absorb, got {strays[0]!r}")
     budget = budgets(case, shard or UNSHARDED, chunks=3)
 
     def nest(depth: int, spread: bool) -> Nesting:
-        names = ["dcp" if spread else "f", "absorb", "chunked", "route", "jit", "opaque"]
-        name = draw(st.sampled_from(names)) if depth else names[0]
+        first = "dcp" if spread else "f"
+        choices: list[Any] = [first, "absorb", "chunked", "route", "jit", "opaque", *transforms]
+        name = draw(st.sampled_from(choices)) if depth else first
         if name == "f":
             return Nesting()
         if name == "dcp":
             return Nesting(name, (nest(depth, False),), draw(st.sampled_from(moves)))
         parts = tuple(nest(depth - 1, spread) for _ in range(2 if name == "route" else 1))
-        options: dict[str, st.SearchStrategy[Any]] = {
-            "chunked": budget,
-            "route": st.sampled_from([None, 0, 1]),
-        }
-        return Nesting(name, parts, draw(options.get(name, st.none())))
+        rules = st.sampled_from([None, 0, 1])
+        options = budget if name == "chunked" else rules if name == "route" else st.none()
+        return Nesting(name, parts, draw(options))
 
-    return nest(depth, shard is not None)
+    return nest(depth, shard is not None and bool(moves))

@@ -34,5 +34,5 @@ def assert_equal_states(
             theirs.detach().to(mine.device, torch.float64),
             atol=tolerance,
             rtol=tolerance if name == "out" else 0,
-            msg=lambda text: f"{name} differs from the oracle's. {text}",  # noqa: B023
+            msg=lambda text: f"{name} differs from the expected one. {text}",  # noqa: B023
         )

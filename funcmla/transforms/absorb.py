@@ -49,5 +49,10 @@ def absorb(f: AttentionFunction) -> Absorb:
     """Equals `f`, but never expands the keys: q · (uk c) = (ukᵀ q) · c, and Σ p uv c = uv Σ p c.
 
     It folds `uk` into the queries, calls `f` with `weights=None`, and applies `uv`.
+
+    >>> import funcmla as fm
+    >>> inputs = fm.testing.Case(query_lens=(20, 1), seq_lens=(70, 40)).inputs()
+    >>> attend = fm.attention(scale=0.1)
+    >>> fm.testing.assert_equal_states(fm.absorb(attend)(*inputs), attend(*inputs))
     """
     return Absorb(as_expression("f", f))

@@ -61,7 +61,7 @@ class Chunked(Fold):
 
 
 def _passes(chunk: Sequence[Span]) -> Iterator[list[Span]]:
-    """A batch has one key range per request, so a chunk that holds several takes several calls."""
+    """Yields a chunk's spans in lists with one for each request, as a batch has one range each."""
     waiting = sorted(span for span in chunk if span.start < span.stop)
     while waiting:
         taken: dict[int, Span] = {}
@@ -77,6 +77,12 @@ def chunked(f: AttentionFunction, max_keys: int, *, planner: Planner = plan_chun
 
     `planner` has the signature of `plan_chunks`; a request with no queries reaches it with
     length 0. A plan that drops, repeats or misaligns keys is refused.
+
+    >>> import funcmla as fm
+    >>> inputs = fm.testing.Case(query_lens=(20, 1), seq_lens=(70, 40)).inputs()
+    >>> attend = fm.attention(scale=0.1)
+    >>> in_chunks = fm.chunked(attend, max_keys=32)
+    >>> fm.testing.assert_equal_states(in_chunks(*inputs), attend(*inputs))
     """
     if not (callable(planner) and isinstance(planner, Hashable)):
         raise TypeError(f"planner must be a hashable function like plan_chunks, got {planner!r}")

@@ -119,7 +119,7 @@ class MovingKeys(Dcp):
 
 
 def _exchange(batch: Batch) -> tuple[Batch, Batch]:
-    """The keys that this rank sends, and the unsharded batch over what all the ranks send.
+    """Returns the batch of the keys that this rank sends, and an unsharded one of all received.
 
     A key range must start on a multiple of world × interleave. Padded to end on one too, the
     ranges are equally long on all ranks and follow each other.
@@ -151,7 +151,7 @@ def _check_starts(lengths: HostLengths, shard: Shard) -> None:
 
 
 def _pack(states: State) -> Tensor:
-    """Each state of a stack as one message: its output, then its LSE."""
+    """Returns each state of a stack as one message: its output, then its LSE."""
     size = sum(_padded_bytes(x[0]) for x in states)
     messages = states.out.new_empty((len(states.out), size), dtype=torch.uint8)
     for into, part in zip(_unpack(messages, like=states), states, strict=True):
@@ -170,7 +170,7 @@ def _unpack(messages: Tensor, like: State) -> State:
 
 
 def _padded_bytes(tensor: Tensor) -> int:
-    """Keeps every part of every message aligned for wide loads."""
+    """Returns a size that keeps every part of every message aligned for wide loads."""
     return -(-tensor.numel() * tensor.element_size() // 64) * 64
 
 
@@ -195,6 +195,15 @@ def dcp(
 
     With `heads="sharded"` a rank passes and gets back only its own heads, as under tensor
     parallelism. With `"states"` that needs `weights=None`, so put `absorb` outside.
+
+    >>> import funcmla as fm
+    >>> q, cache, batch, weights = fm.testing.Case(query_lens=(1,), seq_lens=(70,)).inputs()
+    >>> attend, shards = fm.attention(scale=0.1), fm.testing.shard_cache(cache, batch, world=2)
+    >>> def one_rank(group):
+    ...     own_cache, own_batch = shards[group.rank()]
+    ...     return fm.dcp(attend, group)(q, own_cache, own_batch, weights)
+    >>> for state in fm.testing.simulate_ranks(2, one_rank):
+    ...     fm.testing.assert_equal_states(state, attend(q, cache, batch, weights))
     """
     checks.choice("move", move, ("states", "keys"))
     checks.choice("heads", heads, ("replicated", "sharded"))

@@ -35,7 +35,7 @@ class Fold(Expression):
 
     @abstractmethod
     def tasks(self, call: Call) -> Sequence[Task]:
-        """Returns one task or more, which between them show each token each of its keys once.
+        """Returns the tasks, which between them show each token each of its keys once.
 
         A task with `NO_TOKENS` is checked but not run.
         """
@@ -49,7 +49,7 @@ class Fold(Expression):
         tasks = [task for task in planned if task.tokens != NO_TOKENS]
         calls: Iterator[Call] = (call.narrowed(task.batch, task.tokens) for task in tasks)
         if len(tasks) != 1 and torch.is_grad_enabled() and is_tracked(*call.tensors()):
-            if not every_token.stop:
+            if planned and not every_token.stop:
                 # Zeros made here would have no link to the arguments, and `backward` would raise.
                 return planned[0].f.run(ops, call.on(idle(call.batch)), carry, dtype)
             calls = _with_wide_gradients(call, tasks)

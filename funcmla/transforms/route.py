@@ -84,7 +84,7 @@ class Route(Expression):
 
 
 def _absorbed(lengths: HostLengths, rule: Rule | AbsorbingIsCheaper) -> Mask:
-    """The rule's verdict on each request. Those without tokens are not put to it."""
+    """Returns the rule's verdict on each request. Those without tokens are not put to it."""
     active = lengths.query_lens > 0
     query_lens, seq_lens = lengths.query_lens[active], lengths.seq_lens[active]
     verdicts = np.zeros(lengths.count, bool)
@@ -128,6 +128,12 @@ def route(
 
     `rule(query_len, seq_len)` is true for `absorbed`. By default it picks the form that is cheaper
     for those global lengths. A `device_batch`, or `weights=None`, goes to `absorbed` whole.
+
+    >>> import funcmla as fm
+    >>> inputs = fm.testing.Case(query_lens=(20, 1), seq_lens=(70, 40)).inputs()
+    >>> attend = fm.attention(scale=0.1)
+    >>> routed = fm.route(fm.absorb(attend), attend, rule=lambda query_len, _: query_len == 1)
+    >>> fm.testing.assert_equal_states(routed(*inputs), attend(*inputs))
     """
     if rule is not None and not (callable(rule) and isinstance(rule, Hashable)):
         raise TypeError(f"rule must be a hashable function (query_len, seq_len), got {rule!r}")

@@ -1,13 +1,13 @@
 """The values and expressions as a user meets them, and the compiler's choices."""
 
 import copy
-import doctest
 import pickle
 import subprocess
 import sys
 import warnings
 from dataclasses import FrozenInstanceError, replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -237,12 +237,13 @@ fm.mla(0.1, backend="triton")(*arguments)
     assert "cannot run: Triton is not installed" in ran.stderr
 
 
-@pytest.mark.parametrize(
-    "documented", [fm.Shard, fm.plan_chunks, fm.merge, fm.Rope], ids=lambda x: x.__name__
-)
-def test_docstring_examples(documented):
-    failed, tried = doctest.testmod(sys.modules[documented.__module__])
-    assert tried and not failed
+def test_values_that_the_first_release_pickled_still_work():
+    saved = torch.load(Path(__file__).parents[1] / "data/release_0.1.0.pt", weights_only=False)
+    for batch in saved["batches"]:
+        state = saved["f"](saved["q"], saved["cache"], batch.from_head(1), saved["weights"])
+        assert_equal_states(state, saved["state"])
+        assert (list(batch.query_lens), list(batch.seq_lens)) == ([2, 1], [3, 2])
+    assert (saved["plan"], saved["shard"]) == (fm.plan_chunks([3, 2], 2, 2), fm.Shard(1, 2))
 
 
 def test_autocast_and_a_default_device_change_nothing(device):

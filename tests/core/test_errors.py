@@ -184,3 +184,25 @@ def test_garbage_on_the_device_is_never_followed_out_of_range(backend, device, f
         out, lse = fm.jit(fm.attention(0.05), backend=backend)(q, cache, batch, weights)
         assert out.isfinite().all() and not lse.isnan().any()
     assert around[:2].isnan().all() and around[4:].isnan().all()
+
+
+@pytest.mark.parametrize("as_pair", [False, True])
+def test_forgotten_or_needless_weights_are_named(as_pair):
+    for absorbed, advice in ((False, "pass weights"), (True, "weights is given")):
+        q, cache, batch, _ = fm.testing.Case((1,), (9,), absorbed=absorbed).inputs()
+        weights = fm.testing.Case((1,), (9,)).inputs().weights if absorbed else None
+        with pytest.raises(ValueError, match=advice):
+            fm.mla(0.1)((q[..., :-64], q[..., -64:]) if as_pair else q, cache, batch, weights)
+
+
+@pytest.mark.parametrize(
+    "mods",
+    [
+        {"mask_mod": lambda r, h, q, k: q - k < 4 or k < 2},
+        {"mask_mod": lambda r, h, q, k: 0 <= q - k < 4},
+        {"score_mod": lambda s, r, h, q, k: s if k < 2 else -s},
+    ],
+)
+def test_pythons_logic_in_a_mod_is_told_what_to_write(backend, device, mods):
+    with pytest.raises(ValueError, match=r"\| for or"):
+        fm.mla(0.1, backend=backend, **mods)(*fm.testing.Case((3,), (9,)).inputs(device=device))

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +17,8 @@ triton = pytest.importorskip("triton")
 
 from funcmla.compiler import kernel_arguments  # noqa: E402
 from funcmla.compiler.kernel_primitives import KernelPrimitives  # noqa: E402
-from funcmla.kernels.arguments import Scale, view  # noqa: E402
+from funcmla.kernels.arguments import Paged, Scale, view  # noqa: E402
+from funcmla.kernels.decode_call import Decode  # noqa: E402
 from funcmla.kernels.hopper.descriptors import describable, describe  # noqa: E402
 from funcmla.kernels.runtime import direct_launch, replay  # noqa: E402
 from funcmla.kernels.runtime.launch import Launch  # noqa: E402
@@ -231,11 +233,13 @@ class Driver:
     def ops(self, backend="hopper", target="sm_90", gpu=0):
         return KernelPrimitives(backend, TARGETS[target], self.launch, gpu=gpu)
 
-    def call(self, ops, q, cache, batch, scale=0.1, causal=True):
+    def call(self, ops, q, cache, batch, scale=0.1, causal=True, dtype=None, **mods):
         """Whether the call was replayed, and its launches with the allocations' addresses named."""
         self.launched, self.built = [], 0
         call = checked_call(q, cache, batch, None)
-        out, lse = fm.attention(scale, causal=causal).evaluate(ops, call)
+        out, lse = fm.attention(scale, causal=causal, **mods).run(
+            ops, call, None, dtype or call.dtype
+        )
         if not self.launched:
             return False, []
         space = self.launched[-1][9][-1][0]
@@ -287,6 +291,53 @@ def test_a_replay_launches_what_the_full_path_would(driver, backend, target, kin
             replayed, launches = driver.call(ops, *alive[-1], batch, *scoring)
             assert replayed == (i > 0)
             assert launches == driver.call(full, *alive[-1], batch, *scoring)[1]
+
+
+def strided(x):
+    return x.new_empty(*x.shape[:-1], 2 * x.shape[-1])[..., : x.shape[-1]]
+
+
+def calls_that_differ():
+    """A call, and for each field of `Decode` and of `Paged`, changes to it that reach the field."""
+    q, cache = layer(dtype=torch.float8_e4m3fn, scale=0.5)
+    q, batch = q.split([256, 64], -1), decodes()
+
+    def with_cache(**fields):
+        return {"cache": replace(cache, **fields)}
+
+    other_widths = with_cache(latent_dim=288, rope_dim=32) | {"q": torch.cat(q, -1)}
+    fewer_heads = {"q": [part[:, :2] for part in q]}
+    return {"q": q, "cache": cache, "batch": batch, "score_mod": fm.alibi(8)}, {
+        "q_latent": [{"q": (q[0].clone(), q[1])}, {"q": (strided(q[0]), q[1])}],
+        "q_rope": [{"q": (q[0], strided(q[1]))}],
+        "requests": [{"causal": False}, fewer_heads, {"batch": batch.from_head(4)}],
+        "table": [with_cache(pages=cache.pages[:3])],
+        "scale": [{"scale": 0.2}],
+        "rows": [fewer_heads],
+        "dtype": [{"dtype": torch.float32}],
+        "mods": [{"score_mod": None}, {"score_mod": fm.soft_cap(5)}],
+        "cache.pages": [
+            with_cache(pages=cache.pages.clone()),
+            with_cache(pages=strided(cache.pages)),
+        ],
+        "cache.latent": [other_widths],
+        "cache.rope": [other_widths],
+        "cache.format": [with_cache(pages=cache.pages.view(torch.float8_e4m3fnuz))],
+        "cache.scale": [with_cache(scale=0.25), with_cache(scale=torch.ones(1))],
+    }
+
+
+def test_each_field_of_decode_is_in_a_replays_key_or_among_its_inputs(driver):
+    base, changes = calls_that_differ()
+    # `empty` is the replay's own allocator.
+    fields = {*Decode._fields, *(f"cache.{name}" for name in Paged._fields)} - {"cache", "empty"}
+    assert set(changes) == fields, "put the new field in replays.decode, and a change to it here"
+    ops, full = driver.ops("triton"), driver.ops("triton", gpu=None)
+    driver.call(ops, **base)
+    for field, change in ((name, each) for name in changes for each in changes[name]):
+        replayed, before = driver.call(ops, **base)
+        expected = driver.call(full, **base | change)[1]
+        assert replayed and driver.call(ops, **base | change)[1] == expected != before, field
 
 
 @pytest.mark.parametrize(

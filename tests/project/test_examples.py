@@ -91,3 +91,11 @@ def test_mods_run_in_kernels_and_change_the_answer():
     changes = re.findall(r"paged_decode.*\n  differs from plain attention by ([\d.e+-]+),", printed)
     assert len(changes) == 3 and min(map(float, changes)) > 0.1
     assert "uses erf" in printed
+
+
+@pytest.mark.kernels
+def test_own_transforms_keep_the_laws_and_run_as_kernels():
+    printed = run("own_transform")
+    names = ["by_heads", "near_and_far", "ring"]
+    assert re.findall(r"(\w+) keeps the laws", printed) == names
+    assert re.findall(r"(\w+) is right in these kernels: .*(?:decode|prefill)", printed) == names

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import funcmla as fm
+from examples.own_transform import ring
 from funcmla.testing import Case, assert_equal_states
 
 TIMEOUT = 15
@@ -26,6 +27,9 @@ def check_against_one_rank(group, rank, world, device):
         )
         mla = fm.mla(case.scale, max_keys=256, group=group)
         assert_equal_states(mla(q, cache, batch, weights), exact)
+        if device == "cpu" or dist.get_backend() == "nccl":  # Gloo sends no GPU tensor to a peer
+            around = fm.jit(ring(fm.attention(case.scale), group))
+            assert_equal_states(around(q, cache, batch, weights), exact)
         own = slice(2 * rank, 2 * rank + 2)
         mla = fm.mla(case.scale, max_keys=256, group=group, heads="sharded")
         state = mla(q[:, own], cache, batch, fm.Weights(weights.uk[own], weights.uv[own]))

@@ -13,8 +13,7 @@ from funcmla.compiler.mods.reach import check_reach
 from funcmla.compiler.mods.tracing import trace
 from funcmla.core.batch import Batch, request_window
 from funcmla.core.call import Call
-from funcmla.core.primitives import name_of
-from funcmla.core.scoring import Scoring, is_device_function
+from funcmla.core.scoring import Scoring, UncompilableModError, is_device_function, name_of
 from funcmla.core.torch_modes import is_tracked
 from funcmla.kernels import generated
 from funcmla.kernels.arguments import Captured, ModInputs, Requests
@@ -38,14 +37,14 @@ class Mods(NamedTuple):
 
     @property
     def obstacle(self) -> str | None:
-        """Why they must run in PyTorch, if they must. No gradient flows through a mask."""
+        """Returns why they must run in PyTorch, if they must. No gradient flows through a mask."""
         if self.score_tensors and is_tracked(*self.score_tensors):
             return "score_mod captures a tensor that needs a gradient"
         return None
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        """Each once."""
+        """Returns the tensors that the two mods capture, without repeats."""
         return tuple({id(x): x for x in self.mask_tensors + self.score_tensors}.values())
 
     @property
@@ -56,7 +55,7 @@ class Mods(NamedTuple):
 
     @property
     def wants_stencil(self) -> bool:
-        """Whether prefill should evaluate the mask once for all heads."""
+        """Returns whether prefill should evaluate the mask once for all heads."""
         if (graph := self.mask_graph) is None or "head" in inputs_of(graph):
             return False
         loads = (node for node in in_order(graph, set()) if node.op == "load")
@@ -78,7 +77,7 @@ def _captured(tensors: tuple[Tensor, ...]) -> tuple[Captured, ...]:
 
 
 def bind(scoring: Scoring, call: Call, target: Target) -> Mods:
-    """Raises if a kernel cannot run them."""
+    """Returns the call's mods as device functions, or raises if a kernel cannot run them."""
     if scoring.mask_mod is None and scoring.score_mod is None:
         return NO_MODS
     mask = _bind("mask_mod", scoring.mask_mod, call, target)
@@ -103,7 +102,7 @@ def _bind(role: str, mod: Callable[..., Any] | None, call: Call, target: Target)
     try:
         graph, tensors = trace(mod, scores, call.device)
     except Unsupported as what:
-        raise ValueError(
+        raise UncompilableModError(
             f"{role} {name_of(mod)} uses {what}, which does not compile into a kernel; "
             'use backend="torch", or write the mod as a @triton.jit function'
         ) from what

@@ -46,4 +46,4 @@ def without_hidden_keys(batch: Batch, mask: Node, heads: int) -> Batch:
             return None  # a batch that was memoised on itself would wait for the collector
         return narrow(batch, slice(0, lengths.count), lengths.query_lens, key_from, key_to)
 
-    return memoised(batch, (SHOWN, source, heads), trim) or batch
+    return memoised(batch, (SHOWN, source, batch.first_head, heads), trim) or batch

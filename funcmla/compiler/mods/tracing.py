@@ -158,8 +158,8 @@ for _name in _BINARY.split():
 for _name in f"{_BINARY} lt le gt ge eq ne neg pos abs invert".split():
     setattr(Symbol, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
 for _name, _what in {
-    "bool": "Python's if, and, or, not, min or max on a tensor (torch.where, &, |, ~, "
-    "torch.minimum and torch.maximum do compile)",
+    "bool": "Python's if, and, or, not, min or max on a tensor (write torch.where for if, & for "
+    "and, | for or, ~ for not, and torch.minimum or torch.maximum)",
     "index": "a tensor as a Python integer, such as a list's index",
     "float": "a tensor as a Python number, as the math module does",
     "getitem": "indexing of an argument, or of a value computed from one",
@@ -180,7 +180,7 @@ def _as_result(value: Node | float, scores: bool) -> Node:
 
 
 def trace(mod: Callable[..., Any], scores: bool, device: torch.device) -> Traced:
-    """The graph of a `score_mod` if `scores`, else of a `mask_mod`. May raise `Unsupported`."""
+    """Returns the graph of a `score_mod` if `scores`, else of a mask, or raises `Unsupported`."""
     state = _Trace(device)
     inputs = (SCORE, *INDICES) if scores else INDICES
     try:
