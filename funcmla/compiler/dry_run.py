@@ -55,13 +55,15 @@ class NoAddresses(TorchFunctionMode):
 class OnShapes(TorchDispatchMode):
     """Lets a user's function mix the tensors that it captures with meta ones.
 
-    It stops a collective, which would wait for ranks that are not lowering.
+    It stops a write to one of them, and a collective, which would wait for the other ranks.
     """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
             raise RuntimeError("it calls torch.distributed")
         operands = args, kwargs or {}
+        if func._schema.is_mutable and has_real_tensors((args[:1], operands[1].get("out"))):
+            raise RuntimeError("it writes to a tensor that is not on the meta device")
         try:
             return func(*args, **operands[1])
         except RuntimeError:
@@ -78,7 +80,7 @@ class PeakMemory(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.peak = self._live = 0
+        self.peak = self.live = 0
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -96,5 +98,5 @@ class PeakMemory(TorchDispatchMode):
         return result
 
     def _change(self, size: int) -> None:
-        self._live += size
-        self.peak = max(self.peak, self._live)
+        self.live += size
+        self.peak = max(self.peak, self.live)

@@ -44,6 +44,7 @@ class Jit(Expression):
         """The steps that this call would take, without running them.
 
         With a kernel backend named and tensors that it could not run on, they are those of an H100.
+        A function of your own is called with meta tensors, so it must keep none between calls.
         """
         return lower(self, checked_call(q, cache, batch, weights))
 
@@ -55,7 +56,7 @@ class Jit(Expression):
 
 
 def jit(f: AttentionFunction, *, backend: str = "auto") -> Jit:
-    """Equals `f`, with its primitives run as kernels. So do the calls inside your own function.
+    """Equals `f`, but runs as kernels, as do the calls to funcmla inside a function of your own.
 
     `backend` is "torch", "triton" (portable kernels), "hopper" (Gluon kernels where they win) or
     "auto": the fastest that applies, and "torch" when gradients are required. A named backend

@@ -70,9 +70,7 @@ class Lowered:
         lines = [self.expression, *self.reasons]
         for text, repeats in groupby(_paragraphs(self.steps)):
             count = len(list(repeats))
-            lines += (
-                [text] if count == 1 else [text, f"... that chunk's steps {count} times in all"]
-            )
+            lines += [text] if count == 1 else [text, f"... those steps {count} times in all"]
         totals = f"{_scaled(self.flops, 'FLOP')}, {_scaled(self.bytes, 'B')} moved"
         return "\n".join(
             [*lines, f"total: {totals}, workspace {_scaled(self.workspace_bytes, 'B')}"]

@@ -1,5 +1,7 @@
 """The interpreter that writes down each primitive, and what another interpreter would launch."""
 
+import gc
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -36,6 +38,7 @@ class Tape:
     target: Target | None
     memory: PeakMemory = field(default_factory=PeakMemory)
     in_step: bool = False
+    called: dict[str, None] = field(default_factory=dict)  # the names of users' functions
     reasons: dict[str, None] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     launches: list[Any] = field(default_factory=list)
@@ -194,6 +197,7 @@ class Recorder(Chosen):
     def call_user(self, function: Callable[..., Any], call: Call) -> State:
         """Runs the function on meta tensors, to record the calls that it makes."""
         tape, name = self.tape, name_of(function)
+        tape.called[name] = None
         first, reasons, peak, notes = len(tape.steps), dict(tape.reasons), tape.memory.peak, []
         try:
             with NoAddresses(lambda: tape.in_step), OnShapes():  # type: ignore[no-untyped-call]
@@ -217,10 +221,21 @@ class Recorder(Chosen):
 
 
 def lower(f: Expression, call: Call, target: Target | None = None) -> Lowered:
-    tape, meta = Tape(call.device, target), on_meta(call)
+    tape = Tape(call.device, target)
+    meta, kept = on_meta(call), on_meta(call)
     with tape.memory:
         f.evaluate(Recorder(tape, TORCH), meta)
-    again = torch.set_grad_enabled(torch.is_grad_enabled())(partial(lower, f, meta))
+    del meta
+    if tape.called and tape.memory.live:
+        gc.collect()
+    if tape.called and tape.memory.live:
+        warnings.warn(
+            f"lower ran {' and '.join(tape.called)} on meta tensors, and one of those has been "
+            "kept; it has no values, so do not let a real call use it",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    again = torch.set_grad_enabled(torch.is_grad_enabled())(partial(lower, f, kept))
     return Lowered(repr(f), tuple(tape.reasons), tuple(tape.steps), tape.memory.peak, again)
 
 

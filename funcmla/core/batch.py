@@ -63,6 +63,8 @@ class Batch:
 
     def for_rank(self, rank: int) -> "Batch":
         """Returns the batch that reads another rank's shard, for use with that rank's pages."""
+        if torch.compiler.is_compiling():
+            return outside_the_graph(self.for_rank, rank)
         shard = replace(self.shard, rank=rank)
         other = memoised(self, (OTHER_RANK, shard), lambda: replace(self, shard=shard))
         return with_first_head(other, self.first_head)

@@ -56,7 +56,11 @@ class Call(NamedTuple):
 
     def on(self, batch: Batch) -> "Call":
         """Returns the call of the same queries on a narrowing of its batch."""
-        return self._replace(batch=with_first_head(batch, self.batch.first_head), prefetched=None)
+        # This and `absorbed` are on decode's path, where `_replace` would take a microsecond.
+        others: list[Any]
+        q, cache, whole, weights, _, *others = self
+        batch = with_first_head(batch, whole.first_head)
+        return tuple.__new__(Call, (q, cache, batch, weights, None, *others))
 
     def narrowed(self, batch: Batch, tokens: slice | Tensor) -> "Call":
         """Returns the call of some `tokens`, on the narrowing of its batch that holds them."""
@@ -65,7 +69,8 @@ class Call(NamedTuple):
 
     def absorbed(self, q: Query) -> "Call":
         """Returns the call without weights, for queries that `uk` has been folded into."""
-        return self._replace(q=q, weights=None)
+        _, cache, batch, _, *others = self
+        return tuple.__new__(Call, (q, cache, batch, None, *others))
 
     def over(self, cache: Cache, batch: Batch) -> "Call":
         """Returns the call on the same keys, held in another cache."""

@@ -1,6 +1,5 @@
 """Common masks and score changes. They are ordinary mods: yours compile the same way."""
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -23,7 +22,8 @@ class _SlidingWindow:
 
     def draw(self) -> Picture:
         """Returns a picture of the window. `draw_mask` draws it at other lengths."""
-        return draw_mask(self, min(max(2 * self.size, 16), math.isqrt(MOST_PAIRS)))
+        seq_len = min(max(2 * self.size, 16), MOST_PAIRS)
+        return draw_mask(self, seq_len, min(seq_len, MOST_PAIRS // seq_len))
 
     def _repr_svg_(self) -> str:
         return self.draw().svg()

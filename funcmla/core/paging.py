@@ -10,7 +10,7 @@ from torch import Tensor
 from funcmla.core import checks
 from funcmla.core.batch import Batch, ranges, traced_on_host, with_first_head
 from funcmla.core.cache import Cache, format_of, stored, with_pages
-from funcmla.core.lengths import HostLengths, upload
+from funcmla.core.lengths import HostLengths, Integers, upload
 from funcmla.core.memo import FITS, UPLOADED, memoised
 from funcmla.core.pytree import describe
 from funcmla.core.torch_modes import is_vmapped, outside_the_graph
@@ -73,14 +73,9 @@ def _check_table(batch: Batch, page_size: int, pages: int) -> None:
     if is_vmapped(batch.block_table):
         raise ValueError("vmap cannot map over a host_batch's block_table; use device_batch")
     needed = -((lengths.origins - batch.shard.local_len(lengths.key_to)) // page_size)
-    if lengths.row_lens is not None and len(short := (needed > lengths.row_lens).nonzero()[0]):
-        i = short[0]
-        raise ValueError(
-            f"seq_lens[{i}] = {lengths.seq_lens[i]} needs {needed[i]} pages of {page_size}, but "
-            f"block_table[{i}] lists {lengths.row_lens[i]}; add pages to that row"
-        )
     if (most := int(needed.max(initial=0))) > width:
         i = int(needed.argmax())
+        _check_row(lengths, i, needed, page_size)
         raise ValueError(
             f"seq_lens[{lengths.first + i}] = {lengths.seq_lens[i]} needs {most} pages of "
             f"{page_size}, but block_table has {width} columns; widen the table"
@@ -91,12 +86,22 @@ def _check_table(batch: Batch, page_size: int, pages: int) -> None:
     used = torch.arange(most, device="cpu") < torch.from_numpy(needed)[:, None]
     if len(stray := (used & ((table < 0) | (table >= pages))).nonzero()):
         row, column = stray[0].tolist()
+        _check_row(lengths, row, needed, page_size)
         page = int(table[row, column])
         # An int64 entry that int32 cannot hold was clamped, so its own value is not known.
         entry = "" if page in (-(2**31), 2**31 - 1) else f" = {page}"
         raise ValueError(
             f"block_table[{lengths.first + row}, {column}]{entry} "
             f"is not a page of the cache; use page numbers from 0 to {pages - 1}"
+        )
+
+
+def _check_row(lengths: HostLengths, i: int, needed: Integers, page_size: int) -> None:
+    """Raises if a faulty row of the table was given as too short a list, and was then padded."""
+    if lengths.row_lens is not None and needed[i] > lengths.row_lens[i]:
+        raise ValueError(
+            f"seq_lens[{i}] = {lengths.seq_lens[i]} needs {needed[i]} pages of {page_size}, but "
+            f"block_table[{i}] lists {lengths.row_lens[i]}; add pages to that row"
         )
 
 

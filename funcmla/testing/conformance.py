@@ -102,8 +102,10 @@ def check_merges(make: Make, **options: Any) -> None:
     """Tests the rule that the states of `make(scale)` over disjoint keys merge into the whole's.
 
     Any function that keeps it may go under the transforms, whatever it computes. The options are
-    those of `check`.
+    those of `check`. Requests have `max_context` keys or so, so test a top-k with a far smaller k.
     """
+    for name in ("mask_mod", "score_mod", "reference"):
+        options.pop(name, None)  # the function is its own reference
     check(make, against_itself=True, **options)
 
 

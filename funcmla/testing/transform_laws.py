@@ -1,5 +1,6 @@
 """Checking that a user's transform keeps the answer."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,8 +61,13 @@ def check_transform(
     place. Up to `depth` shipped transforms go outside it, and as many inside. It runs under
     `jit(..., backend=backend)`. The other options, and a failure's report, are those of `check`.
     """
-    if not callable(transform):
-        raise TypeError(f"transform must be a function such as absorb, got {transform!r}")
+    try:
+        inspect.signature(transform).bind("f", *["group"] * distributed)
+    except TypeError as cause:
+        raise TypeError(
+            "transform must take f alone, or f and a group with distributed=True, but "
+            f"{cause}; give it any other arguments in a lambda"
+        ) from None
     cases = checked_cases(
         dtype,
         widths=widths,

@@ -61,7 +61,8 @@ class Partitioner:
         if not torch.compiler.is_compiling():
             self._check(functions, options)
         parts = tuple(as_expression("each positional argument", f) for f in functions)
-        return Partition(self, parts, tuple((name, options[name]) for name in sorted(options)))
+        named = tuple((k, options[k], type(options[k]).__name__) for k in sorted(options))
+        return Partition(self, parts, named)
 
     def _check(self, functions: Sequence[object], options: dict[str, Hashable]) -> None:
         try:
@@ -99,7 +100,7 @@ def _hashes(value: object) -> bool:
 class Partition(Fold):
     transform: Partitioner
     functions: tuple[Expression, ...]
-    options: tuple[tuple[str, Hashable], ...]
+    options: tuple[tuple[str, Hashable, str], ...]  # with each value's type, since 16 == 16.0
 
     def tasks(self, call: Call) -> list[Task]:
         batch, page_size = call.batch, call.cache.page_size
@@ -112,7 +113,8 @@ class Partition(Fold):
 
     def _plan(self, batch: Batch, lengths: HostLengths, page_size: int) -> list[Task]:
         given = _given(lengths, math.lcm(page_size, batch.shard.world * batch.shard.interleave))
-        planned = self.transform.planner(given, *self.functions, **dict(self.options))
+        options = {name: value for name, value, _ in self.options}
+        planned = self.transform.planner(given, *self.functions, **options)
         parts = _checked_parts(repr(self.transform), planned, given)
         first_key = {span.request: span.start for span in given.spans}
         plan = [
@@ -126,7 +128,7 @@ class Partition(Fold):
         return tasks or [Task(f, *nothing) for f in self.functions[:1]]
 
     def __repr__(self) -> str:
-        options = (f"{k}={name_of(v) if callable(v) else repr(v)}" for k, v in self.options)
+        options = (f"{k}={name_of(v) if callable(v) else repr(v)}" for k, v, _ in self.options)
         return f"{self.transform}({', '.join([*map(repr, self.functions), *options])})"
 
 

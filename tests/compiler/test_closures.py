@@ -1,6 +1,7 @@
 """`jit` sets the interpreter of whatever a user's function calls."""
 
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -186,3 +187,32 @@ def test_ring_shift_moves_any_tensor(dtype):
     torch.testing.assert_close(found, [sent(2), sent(0), sent(1)], atol=0, rtol=0)
     with pytest.raises(ValueError, match="cannot be differentiated"):
         simulate_ranks(1, lambda g: fm.ring_shift(torch.ones(1, requires_grad=True), g))
+
+
+def test_a_closure_reads_moved_keys_of_a_table_that_was_given_as_lists():
+    q, cache, batch, weights = CASE.inputs()
+    shards = fm.testing.shard_cache(cache, batch, 2)
+
+    def one_rank(group):
+        return fm.dcp(mine(ATTEND), group, move="keys")(q, *shards[group.rank()], weights)
+
+    for state in simulate_ranks(2, one_rank):
+        assert_equal_states(state, ATTEND(q, cache, batch, weights))
+
+
+def test_lower_writes_to_no_captured_tensor_and_warns_of_a_kept_one():
+    calls, kept = torch.zeros(1), []
+
+    def counting(*arguments):
+        calls.add_(1)
+        return ATTEND(*arguments)
+
+    def keeping(q, *rest):
+        kept.append(q.new_ones(3))
+        return ATTEND(q, *rest)
+
+    with warnings.catch_warnings(action="error"):
+        assert "not compiled" in str(fm.jit(counting).lower(*CASE.inputs())) and calls == 0
+        fm.jit(mine(fm.chunked(by_heads(ATTEND, 1), 32))).lower(*CASE.inputs())
+    with pytest.warns(RuntimeWarning, match="ran keeping on meta tensors"):
+        fm.jit(keeping).lower(*CASE.inputs())

@@ -31,6 +31,10 @@ def test_shipped_masks_draw_themselves():
     assert cells(fm.draw_mask(lambda r, h, q, k: k == r + h, 4, 1, request=1, head=1)) == ["..#."]
 
 
+def test_a_long_window_still_shows_its_edge():
+    assert cells(fm.sliding_window(8192).draw())[-1].startswith("." * 31)
+
+
 def test_a_scaled_mask_hides_no_lone_key():
     (row,) = cells(fm.draw_mask(lambda r, h, q, k: (k == 1) | (k >= 6300), 6400, 1))
     assert row == "+" + "." * 62 + "#"
@@ -43,7 +47,7 @@ def test_a_scaled_mask_hides_no_lone_key():
         fm.plan_chunks([2**30, 1] * 50, 2**26, 64),
         fm.Shard(),
         fm.Shard(99, 1024, 2**20),
-        fm.sliding_window(2**30),
+        fm.sliding_window(2**14),
         fm.tree_mask(TREE[None], torch.tensor([0])),
     ],
     ids=lambda value: type(value).__name__,

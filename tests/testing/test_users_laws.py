@@ -100,6 +100,8 @@ def test_a_wrong_transform_is_explained_with_a_case_that_can_be_pasted(transform
 
 
 def test_a_distributed_transform_must_see_every_rank():
+    with pytest.raises(TypeError, match="distributed=True"):
+        check_transform(fm.dcp)
     check_transform(fm.dcp, distributed=True, **SMALL)
     with pytest.raises(AssertionError, match="each of its keys once"):
         check_transform(lambda f, group: f, distributed=True, **SMALL)

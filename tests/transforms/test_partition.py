@@ -28,6 +28,7 @@ def test_a_partition_is_a_frozen_value():
         assert {f, pickle.loads(pickle.dumps(f)), copy.deepcopy(f)} == {f}
     assert near_and_far(ATTEND, fm.absorb(ATTEND), window=8) == SPLIT
     assert near_and_far(ATTEND, fm.absorb(ATTEND), window=9) != SPLIT
+    assert near_and_far(ATTEND, fm.absorb(ATTEND), window=8.0) != SPLIT
     with pytest.raises(FrozenInstanceError):
         SPLIT.options = ()
 
