@@ -30,6 +30,7 @@ from funcmla.transforms.chunked import chunked
 from funcmla.transforms.dcp import dcp
 from funcmla.transforms.partition import Lengths, Part, partition
 from funcmla.transforms.route import route
+from funcmla.transforms.verify_ranks import verify_ranks
 
 __version__ = "0.1.0"
 
@@ -76,6 +77,7 @@ __all__ = [
     "split_heads",
     "tree_mask",
     "varlen_attention",
+    "verify_ranks",
 ]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from funcmla.compiler.backends import InTorch, inherit
 from funcmla.core import checks, custom_ops
 from funcmla.core.batch import Batch, for_all_requests, traced_on_host
-from funcmla.core.cache import Cache, check_operand, with_pages
+from funcmla.core.cache import Cache, check_operand, check_writable, with_pages
 from funcmla.core.call import check_tokens
 from funcmla.core.groups import as_group
 from funcmla.core.paging import Gathered, bound_to, check_gather, with_rows
@@ -45,6 +45,8 @@ def append(
     latent, rope = checks.split_at_rope("rows", rows, ("tokens",), *widths)
     check_operand("rows", latent, cache)
     check_tokens("rows", len(latent), batch)
+    if donate:
+        check_writable(cache)
     ops = inherit(backend, latent, rope, cache.pages, cache.scale)
     if isinstance(ops, InTorch) and is_tracked(latent, rope, cache.pages, cache.scale):
         written = with_rows(cache, batch, torch.cat([latent, rope], -1))

@@ -61,6 +61,9 @@ class KernelPrimitives(Chosen):
             return call
         return call.on(without_hidden_keys(call.batch, mask, call.out_shape[1]))
 
+    def without_unseen(self, scoring: Scoring, call: Call, found: Gathered) -> Gathered:
+        return found  # `in_sight` has left out the keys that bounds can tell are hidden
+
     def _obstacle(self, widths: tuple[int, int, int], dtype: torch.dtype) -> str | None:
         if not prefill.tile_for(self.target, *widths, dtype.itemsize):
             return f"keys {widths[0] + widths[1]} and values {widths[2]} wide fit no kernel's tile"

@@ -100,6 +100,9 @@ class Recorder(Chosen):
     def in_sight(self, scoring: Scoring, call: Call) -> Call:
         return self.inner.in_sight(scoring, call)
 
+    def without_unseen(self, scoring: Scoring, call: Call, found: Gathered) -> Gathered:
+        return self.inner.without_unseen(scoring, call, found)
+
     def append(self, cache: Cache, batch: Batch, latent: Tensor, rope: Tensor) -> None:
         run = partial(self.inner.append, cache, batch, latent, rope)
         self._copy("append", cache, len(latent), _size(latent, rope), run)

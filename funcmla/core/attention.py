@@ -29,6 +29,7 @@ class Attention(Expression):
             return ops.finish(ops.attend_latent(self.scoring, call, carry.out.dtype), carry, dtype)
         weights, call = call.weights, ops.in_sight(self.scoring, call)
         found = ops.gather(call.cache, call.batch, call.dtype)
+        found = ops.without_unseen(self.scoring, call, found)
         latent, rope = found.rows.split([call.cache.latent_dim, call.cache.rope_dim], -1)
         content, value = ops.expand(latent, weights)
         keys = Keys(content, rope[:, None], value)

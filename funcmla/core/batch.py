@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import InitVar, dataclass, field, replace
+from itertools import chain
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,11 +13,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.lengths import DeviceLengths, HostLengths, Integers, Ranges, send_ranges
-from funcmla.core.memo import IDLE, LOCATED, OTHER_RANK, memoised
+from funcmla.core.lengths import (
+    DeviceLengths,
+    HostLengths,
+    Integers,
+    Ranges,
+    ragged_indices,
+    send_ranges,
+)
+from funcmla.core.memo import IDLE, INT64_TABLE, LOCATED, ON_STREAM, OTHER_RANK, memo_of, memoised
 from funcmla.core.pytree import describe, node
 from funcmla.core.shard import Shard
-from funcmla.core.torch_modes import outliving_the_call, outside_the_graph, untracked
+from funcmla.core.torch_modes import outliving_the_call, outside_the_graph, raw_stream, untracked
 
 UNSHARDED = Shard()
 BY_HANDLE: weakref.WeakValueDictionary[int, "Batch"] = weakref.WeakValueDictionary()
@@ -92,35 +100,17 @@ class Batch:
         """Request i's queries are tokens `query_start[i]` to `query_start[i + 1]`."""
         if traced_on_host(self):
             return outside_the_graph(lambda: self.query_start)
-        return for_all_requests(self, ranges(self).query_start)
+        return for_all_requests(self, ranges(on_this_stream(self)).query_start)
 
     @property
     def requests(self) -> Int64[Tensor, " tokens"]:
         """Each token's request, or -1 past the last request."""
-        return self._locate()[0]
+        return _own_copy(self, 0)
 
     @property
     def positions(self) -> Int64[Tensor, " tokens"]:
         """Each token's global position, or -1 for padding."""
-        return self._locate()[1]
-
-    def _locate(self) -> tuple[Tensor, Tensor]:
-        if traced_on_host(self):
-            return outside_the_graph(self._locate)
-
-        def locate() -> tuple[Tensor, Tensor]:
-            found, lengths = ranges(self), self._lengths
-            token = torch.arange(lengths.tokens, device=self.block_table.device)
-            if not lengths.count:
-                return torch.full_like(token, -1), torch.full_like(token, -1)
-            stops = found.query_start[1:].clamp(0, lengths.tokens).long()
-            request = torch.searchsorted(stops, token, right=True)
-            padding, request = request == lengths.count, request.clamp(max=lengths.count - 1)
-            position = found.seq_lens.clamp(0, checks.MAX_LENGTH)[request] - stops[request] + token
-            request = (request + lengths.first).masked_fill(padding, -1)
-            return request, position.clamp(min=-1).masked_fill(padding, -1)
-
-        return memoised(self, LOCATED, locate) if on_host(self) else locate()
+        return _own_copy(self, 1)
 
     def __repr__(self) -> str:
         lengths = self._lengths
@@ -131,6 +121,61 @@ class Batch:
         shard = "" if self.shard == UNSHARDED else f", shard={self.shard}"
         head = f", first_head={self.first_head}" if self.first_head else ""
         return f"Batch({sizes}, block_table={describe(self.block_table)}{shard}{head})"
+
+
+def _own_copy(batch: Batch, which: int) -> Tensor:
+    """Returns one of `locate`'s results, such that the caller may write to it."""
+    if traced_on_host(batch):
+        return outside_the_graph(_own_copy, batch, which)
+    return locate(on_this_stream(batch))[which].clone()
+
+
+def locate(batch: Batch) -> tuple[Tensor, Tensor]:
+    """Returns each token's request and position. They may be memoised, so never write to them."""
+    lengths = batch._lengths
+    # Kept for every chunk, they would take memory in proportion to tokens × chunks.
+    if isinstance(lengths, HostLengths) and lengths.whole_seq_lens is None:
+        return memoised(batch, LOCATED, lambda: _locate(batch))
+    return _locate(batch)
+
+
+def _locate(batch: Batch) -> tuple[Tensor, Tensor]:
+    found, lengths = ranges(batch), batch._lengths
+    token = torch.arange(lengths.tokens, device=batch.block_table.device)
+    if not lengths.count:
+        return torch.full_like(token, -1), torch.full_like(token, -1)
+    stops = found.query_start[1:].clamp(0, lengths.tokens).long()
+    request = torch.searchsorted(stops, token, right=True)
+    padding, request = request == lengths.count, request.clamp(max=lengths.count - 1)
+    position = found.seq_lens.clamp(0, checks.MAX_LENGTH)[request] - stops[request] + token
+    request = (request + lengths.first).masked_fill(padding, -1)
+    return request, position.clamp(min=-1).masked_fill(padding, -1)
+
+
+def on_this_stream(batch: Batch, device: torch.device | None = None) -> Batch:
+    """Returns the batch whose uploads to `device` (by default its table's) are this stream's.
+
+    An upload is ordered, and its memory is reused, with respect to one stream alone. So every
+    stream but a host batch's first gets a copy of the batch, with a memo of its own.
+    """
+    lengths, device = batch._lengths, device or batch.block_table.device
+    if device.type != "cuda" or not isinstance(lengths, HostLengths):
+        return batch
+    streams, stream = lengths.__dict__.setdefault("_streams", {}), raw_stream(device.index)
+    # A graph cannot capture an upload, so it uses those of the warm-up call before it.
+    if stream != streams.get("last", stream) and torch.cuda.is_current_stream_capturing():
+        stream = streams["last"]
+    streams["last"] = stream
+    if stream == streams.setdefault("first", stream):
+        return batch
+
+    def copy() -> Batch:
+        table = _as_int32(memo_of(batch).get(INT64_TABLE, batch.block_table))
+        own = replace(lengths)
+        own.__dict__["_streams"] = {"first": stream, "last": stream}
+        return Batch(table, batch.shard, 0, own)
+
+    return with_first_head(memoised(batch, (ON_STREAM, stream), copy), batch.first_head)
 
 
 def _brief(numbers: Integers) -> str:
@@ -170,14 +215,16 @@ def host_batch(
     if isinstance(block_table, list | tuple):
         block_table, row_lens = _table_from_lists(block_table)
     table = _checked_table(block_table, len(new), (torch.int32, torch.int64))
-    if table.dtype == torch.int64:
-        table = table.clamp(-(2**31), 2**31 - 1).int()
     zeros = np.zeros_like(new)
     lengths = HostLengths(
         new, whole, zeros, whole, origins=zeros, total=len(new), row_lens=row_lens
     )
     # A batch built inside `torch.func.grad` may outlive it, and kernels need the table's address.
-    return Batch(untracked(table), checks.instance("shard", shard, Shard), 0, lengths)
+    batch = Batch(untracked(_as_int32(table)), checks.instance("shard", shard, Shard), 0, lengths)
+    if table.is_cuda and table.dtype == torch.int64:
+        # The conversion is ordered on this stream alone, so another must make its own.
+        memo_of(on_this_stream(batch))[INT64_TABLE] = untracked(table)
+    return batch
 
 
 def device_batch(
@@ -228,11 +275,20 @@ def _table_from_lists(rows: Sequence[Sequence[int]]) -> tuple[Tensor, Integers]:
     if not all(isinstance(row, Sequence) for row in rows):
         raise TypeError("block_table must be a tensor, or one list of page numbers per request")
     row_lens = np.fromiter(map(len, rows), np.int64, len(rows))
-    if not (width := int(row_lens.max(initial=0))):
-        return torch.empty(len(rows), 0, dtype=torch.int32, device="cpu"), row_lens
-    return torch.tensor(
-        [[*row, *[-1] * (width - len(row))] for row in rows], device="cpu"
-    ), row_lens
+    # Only the entries that were given pass through Python, however wide the longest row is.
+    table = np.full((len(rows), row_lens.max(initial=0)), -1, np.int32)
+    if table.size:
+        try:
+            entries = torch.tensor([*chain.from_iterable(rows)], device="cpu")
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            raise TypeError(f"block_table's lists must hold page numbers: {error}") from error
+        checks.tensor("block_table", entries, ("pages",), (torch.int32, torch.int64))
+        table[ragged_indices(row_lens)] = _as_int32(entries).tolist()
+    return torch.from_numpy(table), row_lens
+
+
+def _as_int32(table: Tensor) -> Tensor:
+    return table if table.dtype == torch.int32 else table.clamp(-(2**31), 2**31 - 1).int()
 
 
 def _checked_table(value: object, requests: int, dtypes: Sequence[torch.dtype]) -> Tensor:
@@ -301,10 +357,10 @@ def send_together(parts: Sequence[Batch]) -> None:
 
 
 def for_all_requests(batch: Batch, starts: Tensor) -> Tensor:
-    """Widens offsets over a narrowed batch's window to the caller's numbering."""
+    """Returns a copy of offsets over the batch's window, widened to the caller's numbering."""
     lengths = batch._lengths
     if lengths.count == lengths.total:
-        return starts
+        return starts.clone()
     index = torch.arange(lengths.total + 1, device=starts.device) - lengths.first
     return starts[index.clamp(0, lengths.count)]
 

@@ -9,6 +9,9 @@ from torch import Tensor
 from funcmla.core import checks
 from funcmla.core.formats import DTYPES, FORMATS, Format, same_bits
 from funcmla.core.pytree import describe, node
+from funcmla.core.torch_modes import is_in_torch_func
+
+_FLOAT32 = torch.finfo(torch.float32)
 
 
 @node("pages", "scale", checked=True)
@@ -74,6 +77,31 @@ def check_operand(name: str, value: Tensor, cache: Cache) -> None:
     if value.dtype != pages.dtype or value.device != pages.device:
         check = checks.same_device if cache.quantized else checks.alike
         check(name, value, "cache.pages", pages)
+
+
+def check_scale(cache: Cache) -> None:
+    """Raises for a scale that the host can see is of no use. A tensor's may have changed."""
+    scale = cache.scale
+    if isinstance(scale, Tensor):
+        if not scale.is_cpu or is_in_torch_func() or torch.compiler.is_compiling():
+            return
+        scale = scale.item()
+    if scale is not None and not _FLOAT32.tiny <= scale <= _FLOAT32.max:
+        raise ValueError(f"cache.scale must be positive and finite in float32, got {scale}")
+
+
+def check_writable(cache: Cache) -> None:
+    """Raises if two elements of the pages may share memory, as those of an expanded tensor do."""
+    pages, reach = cache.pages, 0
+    if pages.is_contiguous():
+        return
+    for stride, size in sorted(zip(pages.stride(), pages.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            raise ValueError(
+                f"cache.pages has shape {list(pages.shape)} and strides {pages.stride()}, so its "
+                "rows overlap and one write would change others; clone it"
+            )
+        reach += stride * (size - 1)
 
 
 def format_of(cache: Cache) -> Format:

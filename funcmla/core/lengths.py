@@ -43,6 +43,12 @@ def offsets(counts: Integers) -> Integers:
     return found
 
 
+def ragged_indices(counts: Integers) -> tuple[Integers, Integers]:
+    """Returns the row and column of each of the first `counts[i]` entries of every row i."""
+    starts = offsets(counts)
+    return np.arange(len(counts)).repeat(counts), np.arange(starts[-1]) - starts[:-1].repeat(counts)
+
+
 @dataclass(frozen=True, eq=False)
 class HostLengths:
     """Consecutive requests from `first` on, out of the caller's `total`.

@@ -9,10 +9,12 @@ its key, and a memoised batch goes through `with_first_head` before it is used, 
 
 | Key | Value | Stale |
 |---|---|---|
-| LOCATED | each token's request and position | never: host batches only |
+| LOCATED | each token's request and position | never: whole host batches only |
+| ON_STREAM, stream | the batch's copy for a stream that is not its first | never |
+| INT64_TABLE | the GPU table from which `block_table` was converted | if that is written to |
 | IDLE | the batch without its requests | never |
 | OTHER_RANK, shard | the batch with that shard | never |
-| FITS, pages, page size | None, once the table has been checked | if the table is written to |
+| FITS, pages, page size, rank | None, once the table is checked | if the table is written to |
 | UPLOADED, device | the batch with its table there | if the table is written to |
 | CHUNKS, max_keys, planner, page size | each chunk's batch and tokens | if the planner is impure |
 | PARTS, the expression, page size | a partition's tasks | if its planner is impure |
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 LOCATED = "located"
+ON_STREAM = "on stream"
+INT64_TABLE = "int64 table"
 IDLE = "idle"
 OTHER_RANK = "other rank"
 FITS = "fits"

@@ -8,10 +8,17 @@ from jaxtyping import Float, Int32, Int64
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.batch import Batch, ranges, traced_on_host, with_first_head
-from funcmla.core.cache import Cache, format_of, stored, with_pages
-from funcmla.core.lengths import HostLengths, Integers, upload
-from funcmla.core.memo import FITS, UPLOADED, memoised
+from funcmla.core.batch import (
+    Batch,
+    locate,
+    on_this_stream,
+    ranges,
+    traced_on_host,
+    with_first_head,
+)
+from funcmla.core.cache import Cache, check_scale, format_of, stored, with_pages
+from funcmla.core.lengths import HostLengths, Integers, ragged_indices, upload
+from funcmla.core.memo import FITS, UPLOADED, memo_of, memoised
 from funcmla.core.pytree import describe
 from funcmla.core.torch_modes import is_vmapped, outside_the_graph
 
@@ -35,12 +42,13 @@ def slots(batch: Batch, page_size: int) -> Int64[Tensor, " tokens"]:
     if traced_on_host(checks.instance("batch", batch, Batch)):
         return outside_the_graph(slots, batch, page_size)
     page_size = checks.integer("page_size", page_size, 1)
-    _check_table(batch, page_size, pages=2**31 - 1)
-    table, position = batch.block_table, batch.positions
+    _check_table(batch, page_size, 2**31 - 1, batch.shard.rank)
+    batch = on_this_stream(batch)
+    table, (request, position) = batch.block_table, locate(batch)
     if not table.numel():
         return torch.full_like(position, -1)
     local = batch.shard.local_len(position.clamp(min=0))
-    column, row = local // page_size, batch.requests.clamp(min=0)
+    column, row = local // page_size, request.clamp(min=0)
     page = table[row, column.clamp(max=table.shape[1] - 1)].long()
     here = (batch.shard.position(local) == position) & (column < table.shape[1]) & (page >= 0)
     return torch.where(here, page * page_size + local % page_size, -1)
@@ -51,10 +59,14 @@ def bound_to(cache: Cache, batch: Batch) -> Batch:
     if type(cache) is not Cache or type(batch) is not Batch:
         checks.instance("cache", cache, Cache)
         checks.instance("batch", batch, Batch)
-    table, pages = batch.block_table, cache.pages
+    pages = cache.pages
+    if cache.scale is not None:
+        check_scale(cache)
+    if pages.is_cuda and isinstance(batch._lengths, HostLengths):
+        batch = on_this_stream(batch, pages.device)
+    table = batch.block_table
     if isinstance(batch._lengths, HostLengths):
-        count, page_size, _ = pages.shape
-        memoised(batch, (FITS, count, page_size), lambda: _check_table(batch, page_size, count))
+        check_fits(cache, batch, batch.shard.rank)
         if table.is_cpu and not pages.is_cpu:
             moved = memoised(
                 batch,
@@ -66,13 +78,23 @@ def bound_to(cache: Cache, batch: Batch) -> Batch:
     return batch
 
 
-def _check_table(batch: Batch, page_size: int, pages: int) -> None:
+def check_fits(cache: Cache, batch: Batch, rank: int) -> None:
+    """Raises if the host can see that the table lacks a page for one of `rank`'s keys."""
+    pages, page_size, _ = cache.pages.shape
+    key = FITS, pages, page_size, rank
+    if key not in memo_of(batch):
+        memoised(batch, key, lambda: _check_table(batch, page_size, pages, rank))
+
+
+def _check_table(batch: Batch, page_size: int, pages: int, rank: int) -> None:
     lengths, width = batch._lengths, batch.block_table.shape[1]
     if not isinstance(lengths, HostLengths):
         return
     if is_vmapped(batch.block_table):
         raise ValueError("vmap cannot map over a host_batch's block_table; use device_batch")
-    needed = -((lengths.origins - batch.shard.local_len(lengths.key_to)) // page_size)
+    needed = -(
+        (lengths.origins - replace(batch.shard, rank=rank).local_len(lengths.key_to)) // page_size
+    )
     if (most := int(needed.max(initial=0))) > width:
         i = int(needed.argmax())
         _check_row(lengths, i, needed, page_size)
@@ -82,10 +104,11 @@ def _check_table(batch: Batch, page_size: int, pages: int) -> None:
         )
     if batch.block_table.device.type != "cpu":
         return
-    table = batch.block_table[lengths.first :][: lengths.count, :most]
-    used = torch.arange(most, device="cpu") < torch.from_numpy(needed)[:, None]
-    if len(stray := (used & ((table < 0) | (table >= pages))).nonzero()):
-        row, column = stray[0].tolist()
+    table = batch.block_table[lengths.first :]
+    rows, columns = map(torch.from_numpy, ragged_indices(needed.clip(min=0)))
+    used = table[rows, columns]
+    if len(stray := ((used < 0) | (used >= pages)).nonzero()):
+        row, column = int(rows[stray[0]]), int(columns[stray[0]])
         _check_row(lengths, row, needed, page_size)
         page = int(table[row, column])
         # An int64 entry that int32 cannot hold was clamped, so its own value is not known.

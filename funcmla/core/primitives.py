@@ -16,7 +16,7 @@ from funcmla.core.cache import Cache
 from funcmla.core.call import Call, Queries, checked_call
 from funcmla.core.groups import Group
 from funcmla.core.paging import Gathered, read_rows, write_rows
-from funcmla.core.ragged import attend_batch, attend_varlen
+from funcmla.core.ragged import attend_batch, attend_varlen, without_unseen
 from funcmla.core.scoring import Keys, Query, Scoring, is_device_function, name_of
 from funcmla.core.slots import PackedTokens, read_tokens, write_slots
 from funcmla.core.state import State, checked_state, merge_states, wide
@@ -51,6 +51,10 @@ class Primitives:
     def in_sight(self, scoring: Scoring, call: Call) -> Call:
         """Returns the call, less any keys that this interpreter can tell the mask hides."""
         return call
+
+    def without_unseen(self, scoring: Scoring, call: Call, found: Gathered) -> Gathered:
+        """Returns gathered rows that are safe to attend, whatever the mask's hidden keys hold."""
+        return without_unseen(scoring, call.q.content.shape[1], found, call.batch)
 
     def append(self, cache: Cache, batch: Batch, latent: Tensor, rope: Tensor) -> None:
         write_rows(cache, batch, torch.cat([latent, rope], -1))
@@ -92,6 +96,7 @@ class Primitives:
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
         """Returns attention with the rows as every head's keys, and their latents as values."""
         found = read_rows(call.cache, call.batch, wide(call.dtype))
+        found = without_unseen(scoring, call.q.content.shape[1], found, call.batch)
         latent, rope = found.rows[:, None].split([call.cache.latent_dim, call.cache.rope_dim], -1)
         state = attend_batch(scoring, call.q, Keys(latent, rope, latent), found, call.batch)
         return State(state.out.to(dtype), state.lse)

@@ -1,58 +1,102 @@
 """Attention of a whole batch over packed keys, a request at a time, in PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from funcmla.core.batch import Batch, ranges
+from funcmla.core.batch import Batch, locate, ranges
 from funcmla.core.lengths import DeviceLengths
 from funcmla.core.paging import Gathered
-from funcmla.core.scoring import Keys, Places, Query, Scoring, attend_request, concatenate
+from funcmla.core.scoring import (
+    Keys,
+    Places,
+    Query,
+    Scoring,
+    attend_request,
+    concatenate,
+    seen_keys,
+)
 from funcmla.core.state import State, empty_state, wide
 
 
+class _Request(NamedTuple):
+    """Which of a call's tokens and gathered rows are one request's, and where they sit."""
+
+    tokens: slice | Tensor
+    held: slice | Tensor
+    places: Places
+
+
+def _requests(found: Gathered, batch: Batch) -> Iterator[_Request]:
+    """Yields each request. Of a `device_batch`, each is as large as it could be, with padding."""
+    lengths, q_pos = batch._lengths, locate(batch)[1]
+    if not isinstance(lengths, DeviceLengths):
+        starts, key_starts = lengths.starts.tolist(), lengths.key_starts(batch.shard).tolist()
+        spans = zip(_slices(starts), _slices(key_starts), strict=True)
+        for request, (own, keys) in enumerate(spans, lengths.first):
+            yield _Request(
+                own, keys, Places(request, batch.first_head, q_pos[own], found.positions[keys])
+            )
+        return
+    query_start = ranges(batch).query_start.clamp(0, lengths.tokens)
+    each_query = torch.arange(lengths.max_query_len, device=q_pos.device)
+    each_key = torch.arange(len(found.rows) // lengths.count, device=q_pos.device)
+    for request in range(lengths.count):
+        tokens = (query_start[request] + each_query).clamp(max=lengths.tokens - 1)
+        held = found.key_start[request] + each_key
+        k_pos = found.positions[held].masked_fill(held >= found.key_start[request + 1], -1)
+        # A later request's position might index past the end of what a mod holds for this one.
+        own_pos = q_pos[tokens].masked_fill(tokens >= query_start[request + 1], -1)
+        yield _Request(tokens, held, Places(request, batch.first_head, own_pos, k_pos))
+
+
+def without_unseen(scoring: Scoring, heads: int, found: Gathered, batch: Batch) -> Gathered:
+    """Returns the rows, with zeros for those that the mask hides from their whole request.
+
+    An engine may have freed their pages, and a weight of zero times NaN is NaN.
+    """
+    lengths = batch._lengths
+    if scoring.mask_mod is None or not (lengths.tokens and lengths.count):
+        return found
+    requests = list(_requests(found, batch))
+    seen = torch.cat([seen_keys(scoring, heads, request.places) for request in requests])
+    if isinstance(lengths, DeviceLengths):
+        held = torch.cat([torch.as_tensor(request.held) for request in requests])
+        seen = torch.zeros_like(held).scatter_add(0, held, seen.long()) > 0
+    return found._replace(rows=found.rows.masked_fill(~seen[:, None], 0))
+
+
 def attend_batch(scoring: Scoring, q: Query, keys: Keys, found: Gathered, batch: Batch) -> State:
-    """`keys` were made from `found.rows`. The state is float32 or wider."""
+    """Returns the state, in float32 or wider, over `keys` that were made from `found.rows`."""
     lengths = batch._lengths
     if not (lengths.tokens and lengths.count):
         return _without_requests(q, keys)
     if isinstance(lengths, DeviceLengths):
         return _attend_padded(scoring, q, keys, found, batch, lengths)
-    q_pos, states = batch.positions, []
-    starts, key_starts = lengths.starts.tolist(), lengths.key_starts(batch.shard).tolist()
-    spans = zip(_slices(starts), _slices(key_starts), strict=True)
-    for request, (tokens, held) in enumerate(spans, lengths.first):
-        if tokens.start < tokens.stop:
-            places = Places(request, batch.first_head, q_pos[tokens], found.positions[held])
-            own = Keys(*(part[held] for part in keys))
-            states.append(attend_request(scoring, q.rows(tokens), own, places))
-    return concatenate(states)
+    return concatenate(
+        [
+            attend_request(scoring, q.rows(tokens), Keys(*(part[held] for part in keys)), places)
+            for tokens, held, places in _requests(found, batch)
+            if len(places.q_pos)
+        ]
+    )
 
 
 def _attend_padded(
     scoring: Scoring, q: Query, keys: Keys, found: Gathered, batch: Batch, lengths: DeviceLengths
 ) -> State:
-    """Every request is taken at the largest size that it could have, since the host cannot see."""
-    query_start, q_pos = ranges(batch).query_start.clamp(0, lengths.tokens), batch.positions
-    each_query = torch.arange(lengths.max_query_len, device=q_pos.device)
-    each_key = torch.arange(len(found.rows) // lengths.count, device=q_pos.device)
+    query_start = ranges(batch).query_start.clamp(0, lengths.tokens)
+    requests, q_pos = locate(batch)
     # Padding may hold NaN, which would reach the keys' gradient even at a weight of zero.
     q = Query(*(part.masked_fill(q_pos[:, None, None] < 0, 0) for part in q))
     states = []
-    for request in range(lengths.count):
-        tokens = (query_start[request] + each_query).clamp(max=lengths.tokens - 1)
-        held = found.key_start[request] + each_key
-        foreign = held >= found.key_start[request + 1]
-        own = Keys(*(part[held].masked_fill(foreign[:, None, None], 0) for part in keys))
-        k_pos = found.positions[held].masked_fill(foreign, -1)
-        # A later request's position might index past the end of what a mod holds for this one.
-        own_pos = q_pos[tokens].masked_fill(tokens >= query_start[request + 1], -1)
-        places = Places(request, batch.first_head, own_pos, k_pos)
+    for tokens, held, places in _requests(found, batch):
+        own = Keys(*(part[held].masked_fill(places.k_pos[:, None, None] < 0, 0) for part in keys))
         states.append(attend_request(scoring, q.rows(tokens), own, places))
     padded = concatenate([*states, _empty(q, keys, 1)])
-    requests = batch.requests
     offset = torch.arange(lengths.tokens, device=q_pos.device) - query_start[requests]
     real = (q_pos >= 0) & (offset >= 0) & (offset < lengths.max_query_len)
     row = torch.where(real, requests * lengths.max_query_len + offset, -1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -99,6 +99,19 @@ def attend_request(scoring: Scoring, q: Query, keys: Keys, places: Places) -> St
         weights, lse = softmax(_masked(scoring, scores, here))
         blocks.append(State(_average(weights, keys.value), lse))
     return concatenate(blocks)
+
+
+def seen_keys(scoring: Scoring, heads: int, places: Places) -> Tensor:
+    """Returns, for each of a request's keys, whether any head of any of its queries sees it."""
+    seen, mask = places.k_pos < -1, replace(scoring, score_mod=None)
+    blank = torch.zeros((), dtype=torch.float16, device=seen.device)
+    step = max(1, MAX_SCORES // max(1, heads * len(seen)))
+    for start in range(0, len(places.q_pos), step):
+        q_pos = places.q_pos[start : start + step]
+        scores = blank.expand(len(q_pos), heads, len(seen))
+        visible = _masked(mask, scores, places._replace(q_pos=q_pos)) == 0
+        seen = seen | visible.flatten(0, 1).any(0)
+    return seen
 
 
 def concatenate(states: list[State]) -> State:

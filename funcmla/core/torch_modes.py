@@ -66,6 +66,8 @@ def is_vmapped(indices: Tensor) -> bool:
 
 is_autocasting = torch._C._is_any_autocast_enabled
 is_in_torch_func = torch._C._are_functorch_transforms_active
+# A GPU's current stream, many times faster than by `torch.cuda`. Builds without CUDA lack it.
+raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", int)
 
 
 def is_intercepted() -> bool:

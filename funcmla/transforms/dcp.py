@@ -16,7 +16,7 @@ from funcmla.core.expression import AttentionFunction, Expression, as_expression
 from funcmla.core.groups import Group, as_group
 from funcmla.core.lengths import HostLengths
 from funcmla.core.memo import EXCHANGE, memoised
-from funcmla.core.paging import check_gather
+from funcmla.core.paging import check_fits, check_gather
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Query
 from funcmla.core.shard import Shard
@@ -38,6 +38,15 @@ class Dcp(Expression):
                 f"build it with shard=Shard({group.rank()}, {group.size()}, interleave)"
             )
         _refuse_gradients(*call.tensors())
+        # Every rank must refuse if any does, and the first holds the most keys.
+        check_fits(call.cache, call.batch, 0)
+
+    def _check_inner(self, ops: Primitives, call: Call) -> None:
+        """Checks `f` on every rank with the last rank's heads, where a mod indexes furthest."""
+        if self.sharded_heads:
+            before = (self.group.size() - 1) * call.out_shape[1]
+            call = call.over(call.cache, call.batch.from_head(before))
+        self.f.check(ops, call)
 
     def __repr__(self) -> str:
         move = "keys" if isinstance(self, MovingKeys) else "states"
@@ -55,7 +64,9 @@ class MovingStates(Dcp):
                 'with heads="sharded", move="states" attends for all the heads, and this rank '
                 "lacks their weights; use absorb(dcp(...)), or weights=None"
             )
-        self.f.check(ops, call)
+        if call.weights is not None:
+            check_gather(call.cache, call.batch.for_rank(0))
+        self._check_inner(ops, call)
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
         if not call.out_shape[0]:
@@ -93,7 +104,7 @@ class MovingKeys(Dcp):
             )
         received = _exchange(call.batch)[1]
         check_gather(call.cache, received)
-        self.f.check(ops, call.on(received))
+        self._check_inner(ops, call.on(received))
 
     def prefetch(self, ops: Primitives, call: Call) -> Callable[[], Tensor]:
         rows = ops.gather(call.cache, _exchange(call.batch)[0], None).rows

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from funcmla.kernels.device.requests import global_position, load_span
-from funcmla.kernels.device.softmax import LOG2_E, base_two_step, softmax_step
+from funcmla.kernels.device.softmax import rounded, unscaled_step
 
 
 class Rows(NamedTuple):
@@ -40,16 +40,14 @@ def _indices(requests, rows, key):
 def rescored(requests, scores, scale, rows, key, MODS: tl.constexpr):
     """Returns the scores after the score mod, or unchanged if there is none.
 
-    A mod's results are divided by `MODS.cap` if it has one, or else are exponents of two.
+    A mod's results are divided by `MODS.cap` if it has one.
     """
     if MODS.score is not None:
         request, head, q_pos, k_pos = _indices(requests, rows, key)
         changed = MODS.score(requests.mods.score, scores, scale, request, head, q_pos, k_pos)
         scores, _ = tl.broadcast(tl.cast(changed, tl.float32), scores)
         if MODS.cap == 0:
-            # The minimum keeps the product from being fused into the subtraction of its own rounded
-            # maximum, which for a score such as -1e30 leaves a difference large enough to overflow.
-            scores = tl.minimum(scores * LOG2_E, 3e38, tl.PropagateNan.ALL)
+            scores = rounded(scores)
     return scores
 
 
@@ -89,12 +87,18 @@ def stencil_bits(words, column):
 
 
 @triton.jit
-def weigh(scores, scale, top, total, MODS: tl.constexpr):
-    """Applies `softmax_step` to scores that `rescored` returned."""
-    if MODS.score is not None:
-        return base_two_step(scores, MODS.cap * LOG2_E if MODS.cap != 0 else 1.0, top, total)
+def remaining_scale(scale, MODS: tl.constexpr):
+    """Returns what the scores from `rescored` are still to be multiplied by."""
+    if MODS.score is None:
+        return scale
     else:
-        return softmax_step(scores, scale, top, total)
+        return MODS.cap if MODS.cap != 0 else 1.0
+
+
+@triton.jit
+def weigh(scores, scale, top, total, MODS: tl.constexpr):
+    """Takes a softmax step on scores from `rescored`. `top` still lacks `remaining_scale`."""
+    return unscaled_step(scores, remaining_scale(scale, MODS), top, total)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ def pointers(tensor, rows, columns):
 @triton.jit
 def within(live, columns, WIDTH: tl.constexpr):
     """Returns the mask of a tile whose `columns` are an aligned run that may pass `WIDTH`."""
-    if WIDTH % columns.shape[0] == 0:
+    if WIDTH > 0 and WIDTH % columns.shape[0] == 0:
         return live[:, None]
     else:
         return live[:, None] & (columns < WIDTH)[None, :]

@@ -1,4 +1,9 @@
-"""Online softmax. A row's running state is (top, total): its sum of weights is total × 2^top."""
+"""Online softmax. A row's running state is (top, total): its sum of weights is total × e^top.
+
+The maximum is subtracted from a score before anything multiplies it. So the largest weight is
+exactly 1 and no finite score overflows. One fused `score * scale - top` would save an instruction,
+but would leave the rounding error of `top` in the exponent, where it grows with the scores.
+"""
 
 import math
 
@@ -7,8 +12,8 @@ import triton.language as tl
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
-# `top` starts here and not at -inf, so a row that sees no key never computes inf - inf.
-FLOOR = tl.constexpr(-3e38)
+# `top` starts at the least float32 and not at -inf, so an empty row never computes inf - inf.
+FLOOR = tl.constexpr(-(2 - 2**-23) * 2.0**127)
 
 
 @triton.jit
@@ -17,22 +22,28 @@ def softmax_step(scores, scale, top, total):
 
     Returns the tile's weights, the factor by which earlier sums shrink, and the new state.
     """
-    return base_two_step(scores, scale * LOG2_E, top, total)
+    return unscaled_step(rounded(scores * scale), 1.0, top, total)
 
 
 @triton.jit
-def base_two_step(scores, scale, top, total):
-    """Does `softmax_step` with a `scale` that turns the scores into exponents of two."""
-    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    weights = tl.exp2(scores * scale - new_top[:, None])
-    shrink = tl.exp2(top - new_top)
+def rounded(scores):
+    """Returns the scores, such that no product in them can be fused into a later subtraction."""
+    return tl.minimum(scores, -FLOOR, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def unscaled_step(scores, scale, top, total):
+    """Does `softmax_step` with a `top` that, like the scores, is not yet times `scale`."""
+    new_top, factor = tl.maximum(top, tl.max(scores, 1)), scale * LOG2_E
+    weights = tl.exp2((scores - new_top[:, None]) * factor)
+    shrink = tl.exp2((top - new_top) * factor)
     return weights, shrink, new_top, total * shrink + tl.sum(weights, 1)
 
 
 @triton.jit
 def softmax_end(top, total):
     """Returns the factor that normalises a row's sums, and its natural LSE: 0 and -inf if empty."""
-    return tl.where(total == 0, 0.0, 1 / total), (top + tl.log2(total)) * LN_2
+    return tl.where(total == 0, 0.0, 1 / total), top + tl.log2(total) * LN_2
 
 
 @triton.jit

@@ -23,7 +23,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from funcmla.kernels.arguments import view
 from funcmla.kernels.decode_call import Decode, launch_split
 from funcmla.kernels.device.decode_work import begin_walk, slot_lses, slot_sums
-from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored, weigh
+from funcmla.kernels.device.mods import (
+    clear_keys,
+    decode_rows,
+    masked,
+    remaining_scale,
+    rescored,
+    weigh,
+)
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.softmax import FLOOR, softmax_end
 from funcmla.kernels.hopper.barriers import signal, wait_for
@@ -42,6 +49,7 @@ from funcmla.kernels.hopper.decode_loader import (
 from funcmla.kernels.hopper.descriptors import describable, describe
 from funcmla.kernels.hopper.layouts import (
     accumulator,
+    coalesced,
     each_column,
     each_row,
     hide_from,
@@ -124,7 +132,7 @@ def _score(
             signal(shared.scored, tile)
             tile += 1
 
-        norm, row_lse = softmax_end(top, total)
+        norm, row_lse = softmax_end(top * remaining_scale(scale, MODS), total)
         shared.norms.index(pieces % TILES).store(norm)
         signal(shared.summed, pieces)
         row = gl.arange(0, 64, rows)
@@ -142,6 +150,17 @@ def _store_half(base, first, rows, low, high, SIDE: gl.constexpr):
 
 
 @gluon.jit
+def _clear_rows(values, count):
+    """Zeroes a half tile's first rows, which TMA cannot leave out, and which may hold NaN."""
+    kept = gl.arange(0, KEYS, each_row(coalesced(4)))[:, None] >= count
+    for first in gl.static_range(0, values.shape[1], 64):
+        block = values.slice(first, 64, 1)
+        block.store(gl.where(kept, block.load(coalesced(4)), 0.0))
+    fence_async_shared()
+    barrier()
+
+
+@gluon.jit
 def _sum(shared, split, out, ROW_BYTES: gl.constexpr, SIDE: gl.constexpr):
     """Accumulates and stores one half of the output's columns, for every piece.
 
@@ -152,6 +171,11 @@ def _sum(shared, split, out, ROW_BYTES: gl.constexpr, SIDE: gl.constexpr):
     first, pieces = 0, 0
     tiles = announced(shared, pieces).tiles
     while tiles > 0:
+        piece = announced(shared, pieces)
+        if piece.first_key < piece.sight.key_from:
+            wait_for(shared.scored, first)
+            values = shared.halves.index((2 * first + pieces + 1 + SIDE) % HALVES)
+            _clear_rows(values, piece.sight.key_from - piece.first_key)
         low = gl.zeros([64, WIDTH], gl.float32, layout)
         high = gl.zeros([64, WIDTH], gl.float32, layout)
         stop = first + tiles

@@ -57,7 +57,7 @@ class Shared(NamedTuple):
     rope: Any
     queries: Any
     rope_queries: Any
-    factors: Any  # from a row's products to exponents of two
+    factors: Any  # from a row's products to its scores
     limits: Any  # of the keys that each row sees
     tops: Any
     weights: Any
@@ -73,7 +73,7 @@ def _find_rows(pages, table, piece, at, KEYS: gl.constexpr, PAGE: gl.constexpr):
     column = at if PAGE % KEYS == 0 else key
     page = load_page(table, piece.request, column // PAGE, column < stop)
     starts = (pages.base + offsets(pages, page, key % PAGE)).to(gl.pointer_type(gl.int16))
-    return gl.multiple_of(starts, 16), key < stop
+    return gl.multiple_of(starts, 16), (key < stop) & (key >= piece.sight.key_from)
 
 
 @gluon.jit
@@ -147,8 +147,8 @@ def _hide(scores, shared, requests, piece, at, MODS: gl.constexpr):
 def _raise_tops(shared, scores, sums, totals):
     by_row: gl.constexpr = each_column(scores.type.layout)
     tops = shared.tops.load(by_row)
-    raised = gl.maximum(tops, gl.max(scores, 0) - LIFT)
-    shrink = gl.exp2(tops - raised)
+    raised = gl.maximum(tops, gl.max(scores, 0))
+    shrink = gl.exp2((tops - raised) * LOG2_E)
     barrier()
     shared.tops.store(raised)
     shrunk = ()
@@ -228,18 +228,18 @@ def _attend(
         scores = _scores(shared, stage, zero, next_rows, ROPE)
         scores *= shared.factors.load(by_row)[None, :]
         queries, key = _queries_and_keys(scores, requests, piece, at)
-        scores = rescored(requests, scores, LN_2, queries, key, MODS)
+        scores = rescored(requests, scores, 1.0, queries, key, MODS)
         if MODS.cap != 0:
-            scores *= MODS.cap * LOG2_E
+            scores *= MODS.cap
         if (at + KEYS > clear_to) | (at < clear_from):
             scores = _hide(scores, shared, requests, piece, at, MODS)
-        exponents = scores - shared.tops.load(by_row)[None, :]
-        largest = gl.max(gl.ravel(exponents), 0)
+        excess = scores - shared.tops.load(by_row)[None, :]
+        largest = gl.max(gl.ravel(excess), 0)
         barrier()  # every warp has read the rope keys
         _copy_rope(shared, next_rows, ROPE)
-        if largest > CEILING:
-            exponents, sums, totals = _raise_tops(shared, scores, sums, totals)
-        weights = gl.exp2(exponents)
+        if largest > (CEILING - LIFT) * LN_2:
+            excess, sums, totals = _raise_tops(shared, scores, sums, totals)
+        weights = gl.exp2(excess * LOG2_E + LIFT)
         totals += _fold(weights)
         shared.weights.index(0).store(weights.to(gl.float16))
         fence_async_shared()
@@ -290,10 +290,11 @@ def float8_decode(
             _copy_rope(shared, rows, ROPE)
             into = shared.queries, shared.rope_queries
             undo = stage_queries(into, q_latent, q_rope, requests, piece, ROPE)
-            shared.factors.store(undo * (scale * stored_scale * LOG2_E))
+            shared.factors.store(undo * (scale * stored_scale))
             write_record(split, walk, piece, extent)
             sums, top, total = _attend(shared, pages, requests, table, piece, PAGE, ROPE, MODS)
-            norm, row_lse = softmax_end(top, total)
+            norm, row_lse = softmax_end(top, total / (1 << LIFT))
+            norm /= 1 << LIFT
             row = gl.arange(0, ROWS, norm.type.layout)
             lses = lse + piece.first_row if piece.slot < 0 else slot_lses(split) + piece.slot * ROWS
             gl.store(lses + row, row_lse, row < piece.rows)

@@ -20,6 +20,7 @@ from funcmla.kernels.device.mods import (
     load_stencil,
     masked,
     prefill_rows,
+    remaining_scale,
     rescored,
     stencil_bits,
     weigh,
@@ -196,7 +197,7 @@ def _attend_block(
     wait_for(shared.values_loaded, stop - 1)
     sums = warpgroup_mma(weights, shared.value_tiles.index((stop - 1) % STAGES), sums)
     signal(shared.values_freed, stop - 1)
-    return sums, _per_row(top, sums), _per_row(total, sums)
+    return sums, _per_row(top * remaining_scale(scale, MODS), sums), _per_row(total, sums)
 
 
 @gluon.jit

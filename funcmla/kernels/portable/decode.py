@@ -15,7 +15,14 @@ from funcmla.kernels.device.decode_work import (
     write_record,
 )
 from funcmla.kernels.device.formats import PLAIN, dequantise, load_scale
-from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored, weigh
+from funcmla.kernels.device.mods import (
+    clear_keys,
+    decode_rows,
+    masked,
+    remaining_scale,
+    rescored,
+    weigh,
+)
 from funcmla.kernels.device.requests import load_page, visible_keys
 from funcmla.kernels.device.rows import load_rows, offsets, store_rows
 from funcmla.kernels.device.softmax import FLOOR, softmax_end
@@ -98,7 +105,9 @@ def paged_decode(
                     rows = tl.arange(0, KEYS) * STRIDE
                 else:
                     tile, rows = pages, offsets(pages, page, key % PAGE)
-                live = tl.arange(0, KEYS) < stop - at
+                # As an unsigned number, a key before the first in range is past the last.
+                index = (key - key_from).to(tl.uint32)
+                live = index < tl.maximum(stop - key_from, 0).to(tl.uint32)
                 # The loop carries the next page number, so tile loads never wait for the table.
                 page = _pages_at(table, piece, at + KEYS, stop, PAGE, KEYS)
                 latent = dequantise(load_rows(tile, rows, live, columns, LATENT), dtype, FORMAT)
@@ -120,15 +129,13 @@ def paged_decode(
                 if MODS.mask is not None:
                     if (at < clear_from) | (at + KEYS > clear_to):
                         scores = masked(requests, scores, queries, key[None, :], MODS)
-                # As an unsigned number, a key before the first in range is past the last.
-                index = (key - key_from).to(tl.uint32)
                 scores = tl.where(index[None, :] < seen[:, None], scores, -float("inf"))
                 weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
                 sums = tl.dot(
                     weights.to(dtype), latent, sums * shrink[:, None], input_precision="ieee"
                 )
 
-            norm, row_lse = softmax_end(top, total)
+            norm, row_lse = softmax_end(top * remaining_scale(scale, MODS), total)
             result = sums * (norm * stored_scale)[:, None]
             if piece.slot < 0:
                 store_rows(out.base, row, q_live, columns, result, LATENT)

@@ -9,6 +9,7 @@ from funcmla.kernels.device.mods import (
     load_stencil,
     masked,
     prefill_rows,
+    remaining_scale,
     rescored,
     stencil_bits,
     weigh,
@@ -103,6 +104,7 @@ def ragged_prefill(
             MASKED=True,
         )  # fmt: skip
         row, columns = token.to(tl.int64) * requests.heads + head, tl.arange(0, VALUE_COLUMNS)
+        top *= remaining_scale(scale, MODS)
         result, row_lse = finish_rows(
             sums, top, total, wide, lse, row, live, columns, resumes, VALUE
         )
