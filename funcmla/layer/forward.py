@@ -1,7 +1,7 @@
 """From hidden states to hidden states."""
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm
 
@@ -10,12 +10,14 @@ from funcmla.core import checks
 from funcmla.core.batch import Batch, on_host
 from funcmla.core.cache import Cache, check_operand
 from funcmla.core.call import checked_call
-from funcmla.core.expression import AttentionFunction, as_expression
+from funcmla.core.expression import AttentionFunction, Expression, as_expression
 from funcmla.core.primitives import TORCH
 from funcmla.core.rope import cos_and_sin, turn
 from funcmla.core.state import wide
-from funcmla.core.torch_modes import without_autocast
+from funcmla.core.torch_modes import is_tracked, without_autocast
 from funcmla.core.weights import Weights
+from funcmla.layer.attend import check_scale
+from funcmla.layer.donation import appended, clear_of
 from funcmla.layer.params import LayerParams, check_params
 from funcmla.layer.positions import positions_of
 
@@ -29,31 +31,56 @@ def mla_layer(
     batch: Batch,
     *,
     attend: AttentionFunction | None = None,
+    positions: Int[Tensor, " tokens"] | None = None,
     donate: bool = False,
 ) -> tuple[Float[Tensor, "tokens hidden"], Cache]:
-    """The attention layer's output, and the cache with these tokens' rows stored.
+    """Returns the attention layer's output, and the cache with these tokens' rows stored.
 
     The norm before the layer and the residual after it are the caller's. `attend` defaults to
     `mla(params.config.scale)`; give your own that scale too. No argument is changed unless
     `donate=True`, which writes the cache in place where the default copies all its pages.
+
+    `positions` are for RoPE and `query_growth`, and default to `batch.positions`. Give them for a
+    tree or for packed documents. The batch still decides where rows go and what masks see.
     """
-    _check(params, hidden, cache, batch, donate)
-    config = params.config
-    attention = config._attend if attend is None else as_expression("attend", attend)
-    positions = positions_of(hidden.shape[0], cache, batch)
+    _check(params, hidden, cache, batch, positions, donate)
+    config, attention = params.config, params.config._attend
+    if attend is not None:
+        check_scale(attention := as_expression("attend", attend), config.scale)
+    in_batch = positions_of(hidden.shape[0], cache, batch)
+    positions = in_batch if positions is None else positions
     with without_autocast(hidden.device):
         if on_host(batch) is None:
             # Padding may hold NaN, which even a zero gradient would carry into the parameters'.
-            hidden = torch.where(positions[:, None] < 0, 0, hidden)
+            hidden = torch.where(in_batch[:, None] < 0, 0, hidden)
         rotation = cos_and_sin(config.rope, positions, hidden.dtype)
         q, rows = _queries(params, hidden, positions, rotation), _rows(params, hidden, rotation)
-        weights = Weights.from_kv_b(params.kv_b, config.heads, config.nope_dim)
         if donate and not torch.compiler.is_compiling():
-            # A call that attention refuses must leave the caller's pages as they were.
-            attention.check(TORCH, checked_call(q, cache, batch, weights))
+            return _in_place(params, attention, q, rows, cache, batch)
         cache = append(cache, batch, rows, donate=donate)
-        out = attention(q, cache, batch, weights).out
-        return linear(out.flatten(1), params.o, params.o_bias), cache
+        return _output(params, attention, q, cache, batch), cache
+
+
+def _output(
+    params: LayerParams, attention: Expression, q: Pair, cache: Cache, batch: Batch
+) -> Tensor:
+    weights = Weights.from_kv_b(params.kv_b, params.config.heads, params.config.nope_dim)
+    return linear(attention(q, cache, batch, weights).out.flatten(1), params.o, params.o_bias)
+
+
+def _in_place(
+    params: LayerParams, attention: Expression, q: Pair, rows: Pair, cache: Cache, batch: Batch
+) -> tuple[Tensor, Cache]:
+    """Returns the output and the caller's cache, whose pages an error leaves as they were."""
+    if is_tracked(*rows, cache.pages, cache.scale):
+        # Autograd's record of a write cannot be undone, so the write comes last.
+        out = _output(params, attention, q, append(cache, batch, rows, donate=False), batch)
+        return out, append(cache, batch, rows, donate=True)
+    kv_b, o, o_bias = clear_of(cache.pages, params.kv_b, params.o, params.o_bias)
+    weights = Weights.from_kv_b(kv_b, params.config.heads, params.config.nope_dim)
+    attention.check(TORCH, checked_call(q, cache, batch, weights))
+    with appended(cache, batch, rows, attention) as cache:
+        return linear(attention(q, cache, batch, weights).out.flatten(1), o, o_bias), cache
 
 
 def _queries(params: LayerParams, hidden: Tensor, positions: Tensor, rotation: Pair) -> Pair:
@@ -80,7 +107,9 @@ def _rows(params: LayerParams, hidden: Tensor, rotation: Pair) -> Pair:
     return latent, turn(config.rope, rope, *rotation)
 
 
-def _check(params: LayerParams, hidden: Tensor, cache: Cache, batch: Batch, donate: bool) -> None:
+def _check(
+    params: LayerParams, hidden: Tensor, cache: Cache, batch: Batch, positions: object, donate: bool
+) -> None:
     # `tree_map` rebuilds parameters without their constructor's checks.
     check_params(checks.instance("params", params, LayerParams))
     checks.tensor("hidden", hidden, ("tokens", "hidden"))
@@ -99,3 +128,11 @@ def _check(params: LayerParams, hidden: Tensor, cache: Cache, batch: Batch, dona
         )
     checks.alike("hidden", hidden, "params", params.kv_b)
     check_operand("hidden", hidden, cache)
+    if positions is not None:
+        given = checks.tensor("positions", positions, ("tokens",), (torch.int32, torch.int64))
+        checks.same_device("positions", given, "hidden", hidden)
+        if given.shape[0] != hidden.shape[0]:
+            raise ValueError(
+                f"positions has {given.shape[0]} entries but hidden has {hidden.shape[0]} tokens; "
+                "give one position per token"
+            )

@@ -1,0 +1,67 @@
+"""Writing to a caller's pages so that a call which raises leaves them as they were."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcmla.compiler.functions import NewRows, append
+from funcmla.core.batch import Batch, max_query_len
+from funcmla.core.cache import Cache, stored
+from funcmla.core.expression import Expression
+from funcmla.core.paging import bound_to, slots
+from funcmla.layer.attend import is_self_contained
+
+# Steps of up to this many tokens a request, which covers speculation, count as decode.
+_LONGEST_DECODE = 16
+
+
+@contextmanager
+def appended(cache: Cache, batch: Batch, rows: NewRows, attention: Expression) -> Iterator[Cache]:
+    """Stores `rows` in place, and puts back what they replaced if the block raises."""
+    if not _may_need_undoing(cache, batch, attention):
+        yield append(cache, batch, rows, donate=True)
+        return
+    pages, size = stored(cache), cache.page_size
+    # A token without a slot saves some other row, and restoring that does no harm.
+    slot = slots(bound_to(cache, batch), size).clamp(0, len(pages) * size - 1)
+    place = slot // size, slot % size
+    before = pages[place]
+    written = append(cache, batch, rows, donate=True)
+    try:
+        yield written
+    except BaseException:
+        with torch.inference_mode():  # It may write to tensors made in any mode.
+            pages[place] = before
+        raise
+
+
+def _may_need_undoing(cache: Cache, batch: Batch, attention: Expression) -> bool:
+    """Saving rows takes some twenty small launches, which a decode step would notice.
+
+    The library's own attention has raised all that it will in `check`, unless memory runs out,
+    and that is prefill's risk. A capture only records the write.
+    """
+    if max_query_len(batch) <= _LONGEST_DECODE and is_self_contained(attention):
+        return False
+    pages = cache.pages
+    return len(pages) > 0 and not (pages.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def clear_of(pages: Tensor, *tensors: Any) -> list[Any]:
+    """Returns the tensors, with a copy in place of any that a write to `pages` could change."""
+    start, stop = _addresses(pages)
+
+    def overlaps(tensor: Tensor) -> bool:
+        return tensor.data_ptr() < stop and start < _addresses(tensor)[1]
+
+    return [x.clone() if x is not None and overlaps(x) else x for x in tensors]
+
+
+def _addresses(tensor: Tensor) -> tuple[int, int]:
+    last = sum(
+        [(size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    )
+    return (start := tensor.data_ptr()), start + (last + 1) * tensor.itemsize
