@@ -1,20 +1,20 @@
-"""One layer out of a directory of safetensors files."""
+"""One layer out of a checkpoint's directory."""
 
 import os
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from funcmla.core import checks
+from funcmla.layer import block_scales
 from funcmla.layer.config import LayerConfig
-from funcmla.layer.hf_config import read_json
+from funcmla.layer.files import Tensors, read_json
+from funcmla.layer.hf_config import weight_block_size
 from funcmla.layer.params import Device, LayerParams, stored_names
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 # LongCat has two attention modules in a block, `self_attn.0` and `self_attn.1`.
 _ATTENTION = re.compile(r"((?:.*\.)?layers\.(\d+)\.self_attn\.(?:([01])\.)?)kv_b_proj\.")
 
@@ -27,9 +27,10 @@ def load_layer(
     dtype: torch.dtype | None = None,
     device: Device = None,
 ) -> LayerParams:
-    """Attention layer number `layer` of a Hugging Face checkpoint. No other tensor is read.
+    """Returns attention layer number `layer` of a Hugging Face checkpoint, and reads no other.
 
-    `config` defaults to the directory's `config.json`, and `dtype` to the stored one.
+    `config` defaults to the directory's `config.json`, and `dtype` to the stored one. Float8
+    weights are widened, as in `LayerParams.from_state_dict`.
     """
     if not isinstance(directory, str | os.PathLike):
         raise TypeError(f"directory must be a path, got {type(directory).__name__}")
@@ -37,48 +38,27 @@ def load_layer(
     if not directory.is_dir():
         raise FileNotFoundError(
             f"{directory} is not a directory; give the local one that holds config.json and the "
-            "safetensors files, as nothing is downloaded"
+            "weights, as nothing is downloaded"
         )
     config = LayerConfig.from_hf(directory) if config is None else config
     checks.instance("config", config, LayerConfig)
-    files = _files_by_tensor(directory)
-    prefix = _prefix(files, layer)
-    state = {}
-    for name in stored_names(config, files, prefix).values():
-        with _opened(directory / files[name]) as file:
-            # What safetensors returns is mapped from the file, which may be rewritten later.
-            state[name] = file.get_tensor(name).clone()
+    tensors = Tensors(directory)
+    prefix = _prefix(tensors.files, layer)
+    names = [*stored_names(config, tensors.files, prefix).values()]
+    scales = [found for name in names if (found := name + block_scales.SUFFIX) in tensors.files]
+    # The blocks are the checkpoint's own, whatever config the caller gives.
+    if scales and (file := directory / "config.json").is_file():
+        block = weight_block_size(read_json(file)) or config.weight_block_size
+        config = replace(config, weight_block_size=block)
+    state = {name: tensors.read(name) for name in names + scales}
     return LayerParams.from_state_dict(config, state, prefix, dtype=dtype, device=device)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except SafetensorError as error:
-        raise ValueError(f"cannot read {path}: {error}; is its download complete?") from error
-
-
-def _files_by_tensor(directory: Path) -> dict[str, str]:
-    if (directory / SINGLE).is_file():
-        with _opened(directory / SINGLE) as file:
-            return dict.fromkeys(file.keys(), SINGLE)
-    if (directory / INDEX).is_file():
-        files = read_json(directory / INDEX).get("weight_map")
-        return checks.instance(f"the weight_map of {directory / INDEX}", files, dict)
-    raise FileNotFoundError(
-        f"{directory} has neither {SINGLE} nor {INDEX}; for weights in another format, load them "
-        "and use LayerParams.from_state_dict"
-    )
 
 
 def _prefix(names: Collection[str], layer: int) -> str:
     prefixes: dict[int, set[str]] = {}
     for name in names:
-        if match := _ATTENTION.match(name):
+        # LongCat numbers the layers of its multi-token predictor from 0 as well.
+        if (match := _ATTENTION.match(name)) and "mtp" not in name.split("."):
             prefix, block, half = match.groups()
             number = int(block) if half is None else 2 * int(block) + int(half)
             prefixes.setdefault(number, set()).add(prefix)

@@ -17,6 +17,9 @@ class LayerConfig:
     a normalised bottleneck of that width. `bias` is for the projections out of and into the hidden
     states, except a query projection without a rank. `latent_scale` multiplies the normalised
     latent. `query_growth=(beta, n)` multiplies a query by 1 + beta × ln(1 + position // n).
+
+    `weight_block_size` is the rows and columns that share a scale in a float8 checkpoint. It
+    matters only while loading, so it is left out of comparisons.
     """
 
     hidden_dim: int
@@ -31,6 +34,7 @@ class LayerConfig:
     norm_eps: float = 1e-6
     latent_scale: float = 1.0
     query_growth: tuple[float, int] | None = None
+    weight_block_size: tuple[int, int] = field(default=(128, 128), compare=False)
     _attend: Jit = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -49,12 +53,18 @@ class LayerConfig:
                 raise TypeError(f"query_growth must be a pair (beta, n) or None, got {growth!r}")
             beta = checks.positive("query_growth[0]", growth[0])
             held["query_growth"] = beta, checks.integer("query_growth[1]", growth[1], 1)
+        if not isinstance(block := self.weight_block_size, tuple | list) or len(block) != 2:
+            raise TypeError(f"weight_block_size must be a pair (rows, columns), got {block!r}")
+        held["weight_block_size"] = tuple(checks.integer("weight_block_size", n, 1) for n in block)
         held["_attend"] = mla(self.scale)
 
     @classmethod
     def from_hf(cls, source: Source) -> "LayerConfig":
-        """From a Hugging Face `config.json`: its path, its directory, its contents, or a
-        transformers config. It raises, naming the entry, if the layer could not match the model."""
+        """Reads a Hugging Face `config.json`: its path, its directory, its contents, or a
+        transformers config. An absent entry means what it means to transformers.
+
+        It raises, naming the entry, if the layer could not match the model.
+        """
         return cls(**layer_arguments(source))
 
     @property

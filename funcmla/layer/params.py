@@ -10,6 +10,7 @@ from torch import Tensor
 
 from funcmla.core import checks
 from funcmla.core.pytree import describe, node
+from funcmla.layer import block_scales
 from funcmla.layer.config import LayerConfig
 
 Device = torch.device | str | int | None
@@ -28,7 +29,10 @@ STORED_AS = {
     "o_bias": "o_proj.bias",
 }
 _QUANTISER_WORDS = ("scale", "qweight", "zero", "packed", "absmax", "quant", "g_idx", "scb")
-_UNQUANTISED = "quantised weights are not supported; use bfloat16, float16 or float32 weights"
+_UNQUANTISED = (
+    "of quantised weights only float8_e4m3fn with a weight_scale_inv can be read; use those, or "
+    "bfloat16, float16 or float32 weights"
+)
 
 
 @node(*STORED_AS, checked=True)
@@ -65,25 +69,45 @@ class LayerParams:
         dtype: torch.dtype | None = None,
         device: Device = None,
     ) -> "LayerParams":
-        """From the tensors whose Hugging Face names begin with `prefix`, such as
-        "model.layers.3.self_attn.". One that is missing, left over or quantised is refused.
+        """Takes the tensors whose Hugging Face names begin with `prefix`, such as
+        "model.layers.3.self_attn.". One that is missing or left over is refused.
 
-        `dtype` defaults to that of `kv_b_proj.weight`. Only what must be cast or moved is copied.
+        A float8 weight is multiplied by its `weight_scale_inv`; other quantisation is refused.
+        `dtype` defaults to that of `kv_b_proj.weight`, or of the latent's norm if that weight is
+        float8. Only what must be cast or moved is copied.
         """
         checks.instance("config", config, LayerConfig)
         if not isinstance(state, Mapping):
             raise TypeError(f"state must map names to tensors, got {type(state).__name__}")
-        if checks.instance("prefix", prefix, str) and not prefix.endswith("."):
-            prefix += "."
-        names = stored_names(config, state, prefix)
+        names, device = stored_names(config, state, _dotted(prefix)), _checked_device(device)
+        scales = {}
         for field, shape in _shapes(config).items():
-            tensor = checks.instance(names[field], state[names[field]], Tensor)
-            if tensor.dtype not in checks.COMPUTE_DTYPES:
-                raise ValueError(f"{names[field]} has dtype {tensor.dtype}, and {_UNQUANTISED}")
-            _check_shape(names[field], tensor, shape)
-        dtype = _checked_dtype(state[names["kv_b"]].dtype if dtype is None else dtype)
-        moved = {field: state[name].to(device=device, dtype=dtype) for field, name in names.items()}
-        return cls(config, **moved)
+            tensor = checks.instance(name := names[field], state[name], Tensor)
+            if (scaled_by := name + block_scales.SUFFIX) in state:
+                scales[field] = checks.instance(scaled_by, state[scaled_by], Tensor)
+            elif tensor.dtype not in checks.COMPUTE_DTYPES:
+                raise ValueError(f"{name} has dtype {tensor.dtype}, and {_UNQUANTISED}")
+            _check_shape(name, tensor, shape)
+        stored_dtype = state[names["kv_norm" if "kv_b" in scales else "kv_b"]].dtype
+        dtype, block = (
+            _checked_dtype(stored_dtype if dtype is None else dtype),
+            config.weight_block_size,
+        )
+        tensors = {field: state[name] for field, name in names.items()}
+        for field, scale in scales.items():
+            tensors[field] = block_scales.widened(names[field], tensors[field], scale, block, dtype)
+        return cls(config, **{k: x.to(device=device, dtype=dtype) for k, x in tensors.items()})
+
+    def to_state_dict(self, prefix: str = "") -> dict[str, Tensor]:
+        """Returns the tensors under their Hugging Face names, as `from_state_dict` takes them.
+
+        Nothing is copied. A rank that `split_heads` left without the output bias gives zeros.
+        """
+        names = _names(self.config, _dotted(prefix))
+        state = {name: getattr(self, field) for field, name in names.items()}
+        if self.config.bias and self.o_bias is None:
+            state[names["o_bias"]] = self.o.new_zeros(self.config.hidden_dim)
+        return state
 
     @classmethod
     def random(
@@ -97,7 +121,7 @@ class LayerParams:
         """Normal weights that keep activations of unit size. Norms start at 1, and biases at 0."""
         checks.instance("config", config, LayerConfig)
         generator = torch.Generator().manual_seed(checks.integer("seed", seed))
-        place: dict[str, Any] = {"dtype": _checked_dtype(dtype), "device": device}
+        place: dict[str, Any] = {"dtype": _checked_dtype(dtype), "device": _checked_device(device)}
         tensors = {}
         for field, shape in _shapes(config).items():
             tensors[field] = torch.full(shape, float(field.endswith("norm")), **place)
@@ -156,13 +180,15 @@ def check_params(params: LayerParams) -> None:
 
 
 def stored_names(config: LayerConfig, present: Collection[str], prefix: str) -> dict[str, str]:
-    """Each field's name among those `present`, which must hold nothing else of this layer."""
-    names = {field: prefix + STORED_AS[field] for field in _shapes(config)}
-    if config.query_rank is None:
-        names["q_b"] = prefix + "q_proj.weight"
+    """Returns each field's name among those `present`, which hold nothing else of this layer."""
+    names = _names(config, prefix)
     # Old checkpoints store the frequencies, which follow from the config.
     expected = {*names.values(), prefix + "rotary_emb.inv_freq"}
-    extra = sorted(name for name in present if name.startswith(prefix) and name not in expected)
+    for field, shape in _shapes(config).items():
+        if len(shape) == 2 and (scales := names[field] + block_scales.SUFFIX) in present:
+            # A widened weight takes its input unrounded, and so needs no scale for that.
+            expected |= {scales, names[field].removesuffix("weight") + "activation_scale"}
+    extra = sorted(x for x in map(str, present) if x.startswith(prefix) and x not in expected)
     missing = [name for name in names.values() if name not in present]
     for name in extra:
         if any(word in name.removeprefix(prefix).lower() for word in _QUANTISER_WORDS):
@@ -178,6 +204,18 @@ def stored_names(config: LayerConfig, present: Collection[str], prefix: str) -> 
             "use the checkpoint's own config, and merge any adapters into the weights"
         )
     return names
+
+
+def _names(config: LayerConfig, prefix: str) -> dict[str, str]:
+    shapes = _shapes(config)
+    names = {field: prefix + name for field, name in STORED_AS.items() if field in shapes}
+    if config.query_rank is None:
+        names["q_b"] = prefix + "q_proj.weight"
+    return names
+
+
+def _dotted(prefix: str) -> str:
+    return prefix.removesuffix(".") + "." if checks.instance("prefix", prefix, str) else ""
 
 
 def _shapes(config: LayerConfig) -> dict[str, tuple[int, ...]]:
@@ -204,6 +242,13 @@ def _check_shape(name: str, value: Tensor, shape: tuple[int, ...]) -> None:
         raise ValueError(
             f"{name} has shape {list(value.shape)}, but the config needs {list(shape)}"
         )
+
+
+def _checked_device(device: Device) -> torch.device | None:
+    try:
+        return None if device is None else torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f'device is {device!r}; use one such as "cpu" or "cuda:0"') from error
 
 
 def _checked_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import funcmla as fm
+from funcmla.layer.hf_models import MODELS
 
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("ignore:This mistral4")
 
 SIZES = {
     "hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 3, "q_lora_rank": 20,
@@ -153,3 +155,21 @@ def test_what_save_pretrained_writes_is_loaded(tmp_path, kind):
     module = [module for module in model.modules() if hasattr(module, "kv_b_proj")][3]
     assert params.config == fm.LayerConfig.from_hf(config)
     assert torch.equal(params.q_b, module.q_b_proj.weight)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_an_absent_entry_means_what_it_does_to_transformers(kind):
+    known_as = "deepseek_v3" if kind == "kimi_k2" else kind
+    if known_as not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {kind}")
+    # Without a factor, YaRN depends on max_position_embeddings.
+    stretched = {
+        "rope_scaling": {"type": "yarn", "factor": None, "original_max_position_embeddings": 64}
+    }
+    for entries in [{}, stretched][: 1 + (kind != "mistral4")]:
+        theirs = transformers.AutoConfig.for_model(known_as, **copy.deepcopy(entries))
+        config = fm.LayerConfig.from_hf({"model_type": kind} | entries)
+        assert config == fm.LayerConfig.from_hf(theirs)
+        named = {"architectures": [f"{MODELS[kind].architecture}ForCausalLM"]}
+        assert config == fm.LayerConfig.from_hf(named | entries)
+        assert type(theirs).__name__ == f"{MODELS[kind].architecture}Config"

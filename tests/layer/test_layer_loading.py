@@ -85,8 +85,8 @@ def test_a_text_model_inside_another_and_a_config_of_ones_own(tmp_path):
     config = fm.LayerConfig.from_hf(whole)
     assert config == fm.LayerConfig.from_hf(CONFIG)
     write(tmp_path, wanted := layer(), config=whole | {"quantization_config": {"bits": 4}})
-    with pytest.raises(ValueError, match="quantization_config"):
-        fm.load_layer(tmp_path, 1)
+    assert_holds(fm.load_layer(tmp_path, 1), wanted)
+    (tmp_path / "config.json").unlink()
     assert_holds(fm.load_layer(tmp_path, 1, config=config), wanted)
 
 
@@ -137,7 +137,14 @@ def test_what_is_not_there_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config .'fp8'"),
+        ({"quantization_config": {"transform_config": {"R1": {}}}}, "has a transform_config"),
+        ({"rope_scaling": {"factor": 40, "beta_fast": 32}}, "has factor, beta_fast but no type"),
+        ({"rope_parameters": {"short_factor": [1, 2]}}, "has short_factor but no type"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"attention_method": "LSA"}, "attention_method is 'LSA'"),
+        ({"per_layer_config": {"1": {"rope_theta": 5}}}, "per_layer_config is .*differs"),
+        ({"model_type": None, "architectures": ["DeepseekV32ForCausalLM"]}, "DeepseekV32"),
+        ({"model_type": ["deepseek_v2"]}, "model_type"),
         ({"model_type": "deepseek_v32"}, "'deepseek_v32' is sparse"),
         ({"model_type": "kimi_linear"}, "'kimi_linear' is sparse, hybrid"),
         ({"index_topk": 2048}, "index_topk is 2048.*sparse"),
@@ -151,7 +158,7 @@ def test_what_is_not_there_is_named(tmp_path):
             {"rope_scaling": {"type": "longrope", "short_factor": [1, 1], "long_factor": [1, 2]}},
             "'longrope' has a short_factor that differs",
         ),
-        ({"model_type": "mistral4"}, "no llama_4_scaling_beta"),
+        ({"model_type": "mistral4", "rope_parameters": {}}, "no llama_4_scaling_beta"),
         (
             {"model_type": "longcat_flash", "q_lora_rank": 4, "mla_scale_q_lora": False},
             "mla_scale_q_lora is False",
@@ -162,3 +169,52 @@ def test_what_is_not_there_is_named(tmp_path):
 def test_configs_are_refused_by_name(change, message):
     with pytest.raises(ValueError, match=message):
         fm.LayerConfig.from_hf(CONFIG | change)
+
+
+YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"rope_interleave": "false"}, "rope_interleave"),
+        ({"attention_bias": "False"}, "attention_bias"),
+        ({"rope_scaling": YARN | {"truncate": "no"}}, "truncate"),
+        ({"rope_scaling": YARN | {"mscale_all_dim": "1.0"}}, "mscale_all_dim"),
+        ({"rope_scaling": "yarn"}, "rope_scaling"),
+        ({"partial_rotary_factor": "1"}, "partial_rotary_factor"),
+        ({"text_config": "config.json"}, "text_config"),
+        ({"quantization_config": {"weight_block_size": 128}}, "weight_block_size"),
+    ],
+)
+def test_entries_of_the_wrong_type_are_named(change, name):
+    with pytest.raises(TypeError, match=f"{name} must be"):
+        fm.LayerConfig.from_hf(CONFIG | change)
+
+
+@pytest.mark.parametrize(
+    ("kept", "ignored", "name"),
+    [
+        ({}, {"rope_interleave": False}, "rope_interleave"),
+        ({}, {"rope_scaling": YARN | {"type": "default"}}, "rope_scaling = .*factor"),
+        ({"rope_parameters": {"rope_theta": 500}}, {"rope_theta": 9}, "rope_theta = 9"),
+        ({"rope_scaling": YARN}, {"rope_parameters": {"rope_theta": 9}}, "rope_parameters"),
+        ({"rope_scaling": YARN}, {"rope_scaling": YARN | {"mscale": 0.7}}, "mscale = 0.7"),
+        ({"rope_scaling": YARN}, {"rope_scaling": YARN | {"long_factor": [2]}}, "long_factor"),
+        ({}, {"rope_scaling": {"rope_type": "default", "type": "yarn"}}, "type = 'yarn'"),
+        (
+            {"rope_scaling": YARN | {"original_max_position_embeddings": 32}},
+            {"rope_scaling": YARN, "original_max_position_embeddings": 32},
+            "rope_scaling.original_max_position_embeddings = 16",
+        ),
+        ({}, {"num_key_value_heads": 1}, "num_key_value_heads"),
+        ({}, {"qk_head_dim": 7}, "qk_head_dim"),
+        ({}, {"attn_logit_softcapping": 30}, "attn_logit_softcapping"),
+        ({}, {"mla_scale_q_lora": True}, "mla_scale_q_lora"),
+        ({}, {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+    ],
+)
+def test_an_entry_that_transformers_passes_over_is_warned_of(kept, ignored, name):
+    with pytest.warns(UserWarning, match=f"ignores the config's .*{name}") as caught:
+        config = fm.LayerConfig.from_hf(CONFIG | kept | ignored)
+    assert len(caught) == 1 and config == fm.LayerConfig.from_hf(CONFIG | kept)
