@@ -11,8 +11,8 @@ from transformers.masking_utils import causal_mask_function
 
 from funcmla.core.torch_modes import is_tracked
 from funcmla.core.weights import Weights
+from funcmla.interop.transformers.expansion import checked_weight
 from funcmla.interop.transformers.history import History, Padded
-from funcmla.interop.transformers.models import kv_b_weight
 from funcmla.interop.transformers.options import Options
 from funcmla.interop.transformers.step import Step
 from funcmla.interop.transformers.table import PageTable
@@ -34,12 +34,12 @@ def attend(
     query: Float[Tensor, "requests heads columns nope+rope"],
     latent: Float[Tensor, "requests 1 columns latent"],
     rope: Float[Tensor, "requests 1 columns rope"],
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
     scaling: float,
     dropout: float | None = 0.0,
     funcmla_forward: Forward | None = None,
-    **unused: Any,
+    **others: Any,
 ) -> tuple[Float[Tensor, "requests columns heads value"], None]:
     """Stores the new rows, then attends over the pages."""
     if funcmla_forward is None:
@@ -53,7 +53,9 @@ def attend(
             f"funcmla has no attention dropout, but attention_dropout is {dropout} and the model "
             "is training; call model.eval(), or load the model with attention_dropout=0.0"
         )
-    layer, weight, device = module.layer_idx, kv_b_weight(module), query.device.type
+    _check_pattern(module, attention_mask, others)
+    layer, device = module.layer_idx, query.device.type
+    weight = checked_weight(module, query, latent, rope)
     if not torch.is_autocast_enabled(device):
         return _attend(funcmla_forward, layer, query, (latent, rope), weight, scaling), None
     # Autocast leaves these in mixed dtypes, and would round funcmla's float32 intermediates.
@@ -61,6 +63,26 @@ def attend(
     query, latent, rope, weight = (tensor.to(dtype) for tensor in (query, latent, rope, weight))
     with torch.autocast(device, enabled=False):
         return _attend(funcmla_forward, layer, query, (latent, rope), weight, scaling), None
+
+
+def _check_pattern(module: Any, mask: Tensor | None, others: dict[str, Any]) -> None:
+    """Raises for what stock attention would honour, and a hook or a subclass may have put in."""
+    if mask is not None:
+        found = "is given an attention_mask of its own"
+    elif others.get("position_bias") is not None:
+        found = "is given a position_bias"
+    elif not (
+        getattr(module, "is_causal", True)
+        if others.get("is_causal") is None
+        else others["is_causal"]
+    ):
+        found = "has is_causal=False"
+    else:
+        return
+    raise ValueError(
+        f"self_attn of layer {module.layer_idx} {found}, but funcmla applies only the causal mask "
+        'and the model\'s 2-D padding mask; call model.set_attn_implementation("sdpa")'
+    )
 
 
 def _attend(

@@ -13,7 +13,7 @@ from funcmla.interop.transformers.attention import Forward
 from funcmla.interop.transformers.cache import PagedCache, check_cache, make_paged
 from funcmla.interop.transformers.graphs import graphs_for
 from funcmla.interop.transformers.history import History
-from funcmla.interop.transformers.models import attention_modules
+from funcmla.interop.transformers.models import attention_modules, check_patched
 from funcmla.interop.transformers.options import IMPLEMENTATION, Options
 from funcmla.interop.transformers.step import Step
 from funcmla.interop.transformers.table import Mask, PageTable
@@ -37,6 +37,7 @@ def begin_forward(
     if len(inputs) != 1:
         return None  # The model's own error says what is wrong.
     _check_arguments(decoder, kwargs)
+    check_patched(decoder)
     options: Options = decoder.funcmla_options
     requests, new = inputs[0].shape[:2]
     cache = _cache_of(decoder, kwargs)

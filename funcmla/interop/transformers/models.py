@@ -1,12 +1,12 @@
-"""Which models and projections funcmla can stand in for."""
+"""Which models funcmla can stand in for."""
 
 from typing import Any
 
-from jaxtyping import Float
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from funcmla.core import checks
+from funcmla.interop.transformers.expansion import kv_b_weight
+from funcmla.interop.transformers.options import IMPLEMENTATION
 
 DENSE = (
     "axk1",
@@ -26,10 +26,14 @@ def dense_decoder(model: Any) -> Any:
     config = getattr(model, "config", None)
     if not isinstance(model, nn.Module) or not isinstance(config, PreTrainedConfig):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
-    text = config.get_text_config(decoder=True)
+    try:
+        text = config.get_text_config(decoder=True)
+    except (ValueError, AttributeError):  # It has several text models, or none.
+        text = config
     # The class decides: Kimi K2 is a DeepseekV3Config that carries a name of its own.
     if (kind := type(text).model_type) not in DENSE:
-        why = "has sparse or hybrid attention" if hasattr(text, "kv_lora_rank") else "is not MLA"
+        # Not `hasattr`, which raises for an entry that differs between layers.
+        why = "has sparse or hybrid attention" if "kv_lora_rank" in vars(text) else "is not MLA"
         raise ValueError(
             f"cannot patch {type(model).__name__}: model type {kind!r} {why}; "
             f"funcmla runs dense MLA: {', '.join(DENSE)}"
@@ -57,23 +61,19 @@ def attention_modules(decoder: nn.Module) -> list[Any]:
     return [module for module in decoder.modules() if "kv_b_proj" in module._modules]
 
 
-def kv_b_weight(module: Any) -> Float[Tensor, "heads*(nope+value) latent"]:
-    """The weight of `kv_b_proj`, which must be all there is to it: the module is never called."""
-    projection = module.kv_b_proj
-    if type(projection).forward is not nn.Linear.forward:
-        found = f"is a {type(projection).__module__}.{type(projection).__name__}"
-    elif projection.bias is not None:
-        found = "has a bias"
-    elif projection._forward_hooks or projection._forward_pre_hooks:
-        found = "has forward hooks"
-    elif type(weight := projection.weight) not in (nn.Parameter, Tensor):
-        found = f"has a {type(weight).__name__} for its weight"
-    elif weight.dtype not in checks.COMPUTE_DTYPES:
-        found = f"has a weight of dtype {weight.dtype}"
-    else:
-        assert isinstance(weight, Tensor)
-        return weight
-    raise ValueError(
-        f"kv_b_proj of layer {module.layer_idx} {found}, but funcmla reads only its weight; use a "
-        "plain nn.Linear without bias: merge adapters into it, and leave it out of quantisation"
-    )
+def check_patched(decoder: Any) -> None:
+    """Raises for stock attention among the layers: it would see neither padding nor the cache."""
+    config = decoder.config
+    for i, layer in enumerate(decoder.layers):
+        # It runs at each step, so it does not walk through the experts.
+        found = layer._modules.get("self_attn", layer)
+        for module in found if type(found) is nn.ModuleList else (found,):
+            own = vars(module).get("config", config)
+            if own is config or not isinstance(own, PreTrainedConfig):
+                continue
+            if own._attn_implementation != IMPLEMENTATION:
+                raise ValueError(
+                    f"self_attn of layer {i} has a config of its own, which asks for "
+                    f"{own._attn_implementation!r} attention; after replacing a module, call "
+                    "patch(model) again"
+                )

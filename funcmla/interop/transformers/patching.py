@@ -1,21 +1,23 @@
 """Putting funcmla into a model."""
 
 import copy
-from functools import partial
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from funcmla.core.groups import as_group
 from funcmla.interop.transformers.attention import attend, require_causal
+from funcmla.interop.transformers.expansion import keep_latent, skip_expansion
 from funcmla.interop.transformers.graphs import forward_or_replay
 from funcmla.interop.transformers.hooks import begin_forward, end_forward
 from funcmla.interop.transformers.models import attention_modules, dense_decoder
 from funcmla.interop.transformers.options import IMPLEMENTATION, Options
 from funcmla.interop.transformers.replayable import OwnForward
+from funcmla.layer.hf_models import warn_of_mistral_scale
 
 Model = TypeVar("Model", bound=nn.Module)
+_keep_latent = keep_latent  # Models that version 0.1.0 pickled look for it here.
 
 # On import, so that a patched model also works in the process that unpickles it.
 AttentionInterface.register(IMPLEMENTATION, attend)
@@ -48,24 +50,22 @@ def patch(
     ranks = None if group is None else as_group(group)
     options = Options(page_size, max_keys, backend, ranks, interleave, cuda_graphs)
     decoder = dense_decoder(model)
+    modules = attention_modules(decoder)
+    if type(decoder.config).model_type == "mistral4":
+        warn_of_mistral_scale(modules[0].scaling, modules[0].qk_head_dim)
     if not hasattr(decoder, "funcmla_options"):
         decoder.register_forward_pre_hook(begin_forward, with_kwargs=True)
         decoder.register_forward_hook(end_forward, with_kwargs=True, always_call=True)
-        for module in attention_modules(decoder):
-            module.expand_kv = partial(_keep_latent, module)
-        for module in (*decoder.layers, *attention_modules(decoder)):
-            # One that is already replaced, as accelerate does to move tensors, stays as it is.
-            vars(module).setdefault("forward", OwnForward(forward_or_replay, module))
+    for module in modules:
+        skip_expansion(module)
+    for module in (*decoder.layers, *modules):
+        # One that is already replaced, as accelerate does to move tensors, stays as it is.
+        vars(module).setdefault("forward", OwnForward(forward_or_replay, module))
     _copy_configs(model)
     decoder.funcmla_options = options
-    decoder.config._attn_implementation = IMPLEMENTATION
+    for module in (decoder, *modules):
+        module.config._attn_implementation = IMPLEMENTATION
     return model
-
-
-def _keep_latent(module: Any, latent: Tensor, rope: Tensor) -> Any:
-    if module.config._attn_implementation == IMPLEMENTATION:
-        return latent, rope
-    return type(module).expand_kv(module, latent, rope)
 
 
 def _copy_configs(model: nn.Module) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from funcmla.core.torch_modes import is_autocasting, is_intercepted
+from funcmla.interop.transformers.expansion import change_to
 
 # Of a model's own classes, these only launch kernels. Experts may wait for the GPU.
 _PLAIN_ENDINGS = ("DecoderLayer", "Attention", "MLA", "MLP", "RMSNorm")
@@ -18,7 +19,7 @@ class OwnForward(partial[Any]):
 
 
 class Contents(NamedTuple):
-    facts: list[Any]  # what a graph has built in: classes, numbers and the weights' addresses
+    facts: list[Any]  # what a graph has built in: code, numbers and the weights' addresses
     layers: list[int]  # of the cache, which it writes
 
 
@@ -43,8 +44,11 @@ def contents(module: nn.Module) -> Contents | None:
             if replaced or fields["_forward_hooks"] or fields["_forward_pre_hooks"]:
                 return None
         if "kv_b_proj" in fields["_modules"]:
+            if change_to(part):
+                return None
             found.layers.append(fields["layer_idx"])
-        found.facts.append((kind, part.training, [x for x in fields.values() if type(x) is float]))
+        numbers = [x for x in fields.values() if type(x) in (float, bool)]
+        found.facts.append((kind, kind.forward, numbers))
         for weight in fields["_parameters"].values():
             if type(weight) is nn.Parameter:
                 found.facts.append((weight.data_ptr(), weight.stride()))
