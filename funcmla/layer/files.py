@@ -31,7 +31,7 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ValueError(
-            f"cannot read {path}, which is not {kind}; is its download complete? ({cause})"
+            f"cannot read {path}, which is not {kind} ({cause}); correct it or download it again"
         ) from error
 
 

@@ -44,7 +44,8 @@ def mla_layer(
     tree or for packed documents. The batch still decides where rows go and what masks see.
     """
     _check(params, hidden, cache, batch, positions, donate)
-    config, attention = params.config, params.config._attend
+    config = params.config
+    attention: Expression = config._attend
     if attend is not None:
         check_scale(attention := as_expression("attend", attend), config.scale)
     in_batch = positions_of(hidden.shape[0], cache, batch)

@@ -91,7 +91,8 @@ def test_decode_builds_one_batch_a_step_and_rarely_moves_the_pages(models, devic
     model, batches, buffers = models[1], [], []
     real = table.host_batch
     monkeypatch.setattr(table, "host_batch", lambda *a, **k: batches.append(a) or real(*a, **k))
-    model.model.layers[0].self_attn.kv_b_proj.forward = lambda _: pytest.fail("history expanded")
+    # The stock expansion reshapes by this width, so it would now raise.
+    model.model.layers[0].self_attn.v_head_dim = None
     ids = inputs("none", device)[0].repeat(1, 4)
     cache = cache_of(model(ids))
     for step in range(60):
