@@ -64,7 +64,6 @@ def test_every_kind_replays_while_its_pages_grow(kind, device, replays):
 
 def test_a_dense_layer_is_one_graph_and_experts_stay_eager(models, device, replays, monkeypatch):
     step, called = in_step(models, device)[0], []
-    step(13, 14)
     for kind in {type(layer.mlp) for layer in models[1].model.layers}:
 
         def forward(mlp, *args, stock=kind.forward):
@@ -72,6 +71,8 @@ def test_a_dense_layer_is_one_graph_and_experts_stay_eager(models, device, repla
             return stock(mlp, *args)
 
         monkeypatch.setattr(kind, "forward", forward)
+    step(13, 14)
+    called.clear()
     step(15)
     assert [layer.mlp in called for layer in models[1].model.layers] == [False, True]
     assert len(replays) == 2
