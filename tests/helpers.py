@@ -39,3 +39,15 @@ def peak_bytes(f, arguments):
     before = torch.cuda.memory_allocated()
     f(*arguments)
     return torch.cuda.max_memory_allocated() - before
+
+
+def counting_probe(new, length, device, expanded=False, dtype=BF16):
+    """Zero queries on rows that hold their position, so an output is the mean visible position."""
+    pages = torch.arange(64, device=device).to(dtype)[None, :, None].repeat(1, 1, 576)
+    picks = torch.eye(128, 512, dtype=dtype, device=device).repeat(16, 1, 1)
+    return (
+        pages.new_zeros(new, 16, 192 if expanded else 576),
+        fm.Cache(pages, latent_dim=512, rope_dim=64),
+        fm.host_batch([new], [length], [[0]]),
+        fm.Weights(picks, picks.clone()) if expanded else None,
+    )

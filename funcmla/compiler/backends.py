@@ -118,7 +118,22 @@ def _for_device(backend: str, device: torch.device) -> Primitives:
     if device.type != "cuda":
         hint = " (TRITON_INTERPRET=1 allows the CPU)" if backend == "triton" else ""
         return _without_kernels(backend, f"the tensors are on {device}, not a GPU{hint}")
-    return _kernels(backend, target_of(device), device)
+    ops = _kernels(backend, target_of(device), device)
+    return _if_triton_builds(ops, device) if backend == "auto" and type(ops) is not InTorch else ops
+
+
+def _if_triton_builds(kernels: Primitives, device: torch.device) -> Primitives:
+    from funcmla.compiler.fallback import warn_once
+    from funcmla.kernels.runtime.launch import CompileError
+    from funcmla.kernels.runtime.probe import build_a_kernel
+
+    try:
+        build_a_kernel(device)
+    except CompileError as error:
+        reason = f"Triton cannot build kernels for {target_of(device).name} here ({error.cause})"
+        warn_once(error.cause, f"funcmla runs in PyTorch, which is slower, because {reason}")
+        return InTorch("auto", reason)
+    return kernels
 
 
 def _kernels(backend: str, target: Target, device: torch.device) -> Primitives:
@@ -132,4 +147,5 @@ def _kernels(backend: str, target: Target, device: torch.device) -> Primitives:
     if backend == "hopper" and target.name != "sm_90":
         raise ValueError(f'backend="hopper" needs an sm_90 GPU, not {target.name}; use "auto"')
     gpu = device.index if target.capability else None
-    return KernelPrimitives(backend, target, partial(run, device=device), gpu=gpu)
+    launch = partial(run, device=device, retry=backend != "auto")
+    return KernelPrimitives(backend, target, launch, gpu=gpu)

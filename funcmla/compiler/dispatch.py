@@ -37,7 +37,7 @@ def attend(
 
     If that is not a Hopper kernel where one could have run, `explain` hears why.
     """
-    reason = None
+    reason, failures = None, []
     for name in KERNELS[type(work)]:
         on_hopper = name.startswith("hopper.")
         if on_hopper and (backend == "triton" or target.name != "sm_90"):
@@ -53,12 +53,16 @@ def attend(
             explain(f"not the Hopper kernel: {reason}")
         try:
             state: tuple[Tensor, Tensor] = module.attend(launch, target, work)
-            return state
         except CompileError as error:
             if required:
                 raise
-            _give_up(attempt, error)
             reason = _FAILED
+            failures.append((attempt, error.cause))
+            continue
+        # Only now is it known that the fault is Gluon's, and not the whole of Triton's.
+        for failure in failures:
+            _give_up(*failure)
+        return state
     raise ValueError(f"no kernel takes this call: {reason}")
 
 
@@ -76,19 +80,18 @@ def _load(name: str, required: bool) -> Any:
                 raise RuntimeError(
                     'this Triton\'s Gluon cannot load the Hopper kernels; use backend="triton"'
                 ) from error
-            _give_up((name,), error)
+            _give_up((name,), repr(error))
     return _modules.get(name)
 
 
-def _give_up(attempt: tuple[Any, ...], error: Exception) -> None:
+def _give_up(attempt: tuple[Any, ...], cause: str) -> None:
     first = not given_up
     given_up.add(attempt)
     if first:
-        cause = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
         what = attempt[0].removeprefix("hopper.") + " and this call's mods" * (len(attempt) > 1)
         warnings.warn(
             f"funcmla's Gluon kernel for Hopper {what} does not compile with this Triton "
-            f"({cause[-1]}). The slower portable kernels are used wherever that happens.",
+            f"({cause}). The slower portable kernels are used wherever that happens.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from funcmla.compiler import dispatch, kernel_arguments, replays
-from funcmla.compiler.backends import Chosen
+from funcmla.compiler.fallback import Fallback, or_in_pytorch
 from funcmla.compiler.mods.binding import NO_MODS, Mods, bind
 from funcmla.compiler.mods.narrowing import without_hidden_keys
 from funcmla.core.batch import Batch, request_window
-from funcmla.core.cache import Cache
+from funcmla.core.cache import Cache, clear_of
 from funcmla.core.call import Call
 from funcmla.core.paging import Gathered, key_count, key_start
 from funcmla.core.scoring import Keys, Query, Scoring
@@ -28,7 +28,7 @@ from funcmla.kernels.runtime.launch import Launcher
 from funcmla.kernels.targets import Target
 
 
-class KernelPrimitives(Chosen):
+class KernelPrimitives(Fallback):
     """`explain` hears why a step did not take the fastest kind of kernel.
 
     Given the index of the `gpu` that `launch` runs kernels on, it replays decode's launches there.
@@ -61,9 +61,6 @@ class KernelPrimitives(Chosen):
             return call
         return call.on(without_hidden_keys(call.batch, mask, call.out_shape[1]))
 
-    def without_unseen(self, scoring: Scoring, call: Call, found: Gathered) -> Gathered:
-        return found  # `in_sight` has left out the keys that bounds can tell are hidden
-
     def _obstacle(self, widths: tuple[int, int, int], dtype: torch.dtype) -> str | None:
         if not prefill.tile_for(self.target, *widths, dtype.itemsize):
             return f"keys {widths[0] + widths[1]} and values {widths[2]} wide fit no kernel's tile"
@@ -80,15 +77,17 @@ class KernelPrimitives(Chosen):
         self.explain(obstacle)
         return True
 
+    @or_in_pytorch
     def append(self, cache: Cache, batch: Batch, latent: Tensor, rope: Tensor) -> None:
         paged, table = (
             kernel_arguments.paged(cache, self.target),
             kernel_arguments.table(cache, batch),
         )
-        requests = kernel_arguments.requests(batch)
-        cache_kernels.append(self.launch, self.target, paged, requests, table, (latent, rope))
+        requests, new = kernel_arguments.requests(batch), clear_of(cache.pages, latent, rope)
+        cache_kernels.append(self.launch, self.target, paged, requests, table, new)
         torch.autograd.graph.increment_version(cache.pages)
 
+    @or_in_pytorch
     def gather(self, cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered:
         paged = (
             kernel_arguments.as_stored(cache)
@@ -100,11 +99,14 @@ class KernelPrimitives(Chosen):
         found = cache_kernels.gather(self.launch, self.target, *where, starts, keys, dtype)
         return Gathered(*found, starts)
 
+    @or_in_pytorch
     def write_slots(self, cache: Cache, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
         paged = kernel_arguments.paged(cache, self.target)
-        slot_kernels.write(self.launch, self.target, paged, slots, (latent, rope))
+        new = clear_of(cache.pages, latent, rope)
+        slot_kernels.write(self.launch, self.target, paged, slots, new)
         torch.autograd.graph.increment_version(cache.pages)
 
+    @or_in_pytorch
     def read_tokens(self, cache: Cache, table: Tensor, tokens: PackedTokens, out: Tensor) -> None:
         request, start, first_position = tokens
         first, shifted = (start, 0) if first_position is None else (first_position, 1)
@@ -132,6 +134,7 @@ class KernelPrimitives(Chosen):
         torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
         return out
 
+    @or_in_pytorch
     def attend(
         self,
         scoring: Scoring,
@@ -160,6 +163,7 @@ class KernelPrimitives(Chosen):
         state = State(*self.dispatch(work, self.launch))
         return carry if carry is not None and state.out is carry.out else state
 
+    @or_in_pytorch
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
         mods = bind(scoring, call, self.target)
         if mods is not NO_MODS and self._declines(mods.obstacle):
@@ -189,6 +193,7 @@ class KernelPrimitives(Chosen):
             mods.functions,
         )
 
+    @or_in_pytorch
     def attend_varlen(
         self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
     ) -> State:
@@ -203,6 +208,7 @@ class KernelPrimitives(Chosen):
         work = Prefill(*q, *keys, key_start.contiguous(), requests, scoring.scale, None, dtype)
         return State(*self.dispatch(work, self.launch))
 
+    @or_in_pytorch
     def merge(self, states: tuple[State, ...], dtype: torch.dtype) -> State:
         if self._declines(_merge_obstacle(*states)):
             return super().merge(states, dtype)
@@ -212,6 +218,7 @@ class KernelPrimitives(Chosen):
             merged = State(*merge.merge(self.launch, merged, stack, rounded))
         return merged
 
+    @or_in_pytorch
     def merge_ranks(self, stack: State, carry: State | None, dtype: torch.dtype) -> State:
         if self._declines(_merge_obstacle(stack, carry or stack)):
             return super().merge_ranks(stack, carry, dtype)

@@ -1,6 +1,7 @@
 """The paged latent cache."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -102,6 +103,24 @@ def check_writable(cache: Cache) -> None:
                 "rows overlap and one write would change others; clone it"
             )
         reach += stride * (size - 1)
+
+
+def clear_of(pages: Tensor, *tensors: Any) -> Any:
+    """Returns the tensors, with a copy in place of any that a write to `pages` could change."""
+    start, stop = pages.data_ptr(), _end(pages)
+
+    def overlaps(x: Tensor | None) -> bool:
+        return x is not None and 0 < x.data_ptr() < stop and start < _end(x)
+
+    return [x.clone() if overlaps(x) else x for x in tensors]
+
+
+def _end(x: Tensor) -> int:
+    """Returns the address that follows a tensor's last element."""
+    if x.is_contiguous():
+        return x.data_ptr() + x.nbytes
+    last = sum([(size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)])
+    return x.data_ptr() + (last + 1) * x.itemsize
 
 
 def format_of(cache: Cache) -> Format:

@@ -54,7 +54,8 @@ class Primitives:
 
     def without_unseen(self, scoring: Scoring, call: Call, found: Gathered) -> Gathered:
         """Returns gathered rows that are safe to attend, whatever the mask's hidden keys hold."""
-        return without_unseen(scoring, call.q.content.shape[1], found, call.batch)
+        (rows,) = without_unseen(scoring, call.out_shape[1], found, call.batch, found.rows)
+        return found._replace(rows=rows)
 
     def append(self, cache: Cache, batch: Batch, latent: Tensor, rope: Tensor) -> None:
         write_rows(cache, batch, torch.cat([latent, rope], -1))
@@ -96,8 +97,8 @@ class Primitives:
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
         """Returns attention with the rows as every head's keys, and their latents as values."""
         found = read_rows(call.cache, call.batch, wide(call.dtype))
-        found = without_unseen(scoring, call.q.content.shape[1], found, call.batch)
-        latent, rope = found.rows[:, None].split([call.cache.latent_dim, call.cache.rope_dim], -1)
+        (rows,) = without_unseen(scoring, call.out_shape[1], found, call.batch, found.rows)
+        latent, rope = rows[:, None].split([call.cache.latent_dim, call.cache.rope_dim], -1)
         state = attend_batch(scoring, call.q, Keys(latent, rope, latent), found, call.batch)
         return State(state.out.to(dtype), state.lse)
 

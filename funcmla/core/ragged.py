@@ -53,20 +53,22 @@ def _requests(found: Gathered, batch: Batch) -> Iterator[_Request]:
         yield _Request(tokens, held, Places(request, batch.first_head, own_pos, k_pos))
 
 
-def without_unseen(scoring: Scoring, heads: int, found: Gathered, batch: Batch) -> Gathered:
-    """Returns the rows, with zeros for those that the mask hides from their whole request.
+def without_unseen(
+    scoring: Scoring, heads: int, found: Gathered, batch: Batch, *parts: Tensor
+) -> Sequence[Tensor]:
+    """Returns `parts` of the keys, with zeros where the mask hides one from its whole request.
 
     An engine may have freed their pages, and a weight of zero times NaN is NaN.
     """
     lengths = batch._lengths
     if scoring.mask_mod is None or not (lengths.tokens and lengths.count):
-        return found
+        return parts
     requests = list(_requests(found, batch))
     seen = torch.cat([seen_keys(scoring, heads, request.places) for request in requests])
     if isinstance(lengths, DeviceLengths):
         held = torch.cat([torch.as_tensor(request.held) for request in requests])
         seen = torch.zeros_like(held).scatter_add(0, held, seen.long()) > 0
-    return found._replace(rows=found.rows.masked_fill(~seen[:, None], 0))
+    return [part.masked_fill(~seen.view(-1, *[1] * (part.ndim - 1)), 0) for part in parts]
 
 
 def attend_batch(scoring: Scoring, q: Query, keys: Keys, found: Gathered, batch: Batch) -> State:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from funcmla.compiler.backends import inherit
 from funcmla.core import checks
-from funcmla.core.cache import Cache
+from funcmla.core.cache import Cache, check_scale, check_writable
 from funcmla.core.slots import PackedTokens
 from funcmla.core.torch_modes import is_tracked, refuse_gradient
 from funcmla.interop import _arguments as arguments
@@ -48,6 +48,7 @@ def concat_and_cache_mla(
     if cache.quantized:
         message = "kv_c or k_pe requires a gradient, which float8 cannot keep; detach them"
         refuse_gradient(message, kv_c, k_pe)
+    check_writable(cache)
     ops = inherit("auto", kv_c, k_pe, cache.pages, cache.scale)
     ops.write_slots(cache, slot_mapping, kv_c[:tokens], k_pe[:tokens])
 
@@ -146,4 +147,6 @@ def float8_of(device: torch.device) -> torch.dtype:
 def _cache(pages: Tensor, latent: int, scale: Tensor | float) -> Cache:
     # vLLM passes a scale with every cache, and applies it to float8 ones alone.
     used = scale if pages.dtype in checks.FLOAT8_DTYPES else None
-    return Cache(pages, latent_dim=latent, rope_dim=pages.shape[2] - latent, scale=used)
+    cache = Cache(pages, latent_dim=latent, rope_dim=pages.shape[2] - latent, scale=used)
+    check_scale(cache)
+    return cache

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from funcmla.compiler.functions import NewRows, append
 from funcmla.core.batch import Batch, max_query_len
@@ -48,20 +46,3 @@ def _may_need_undoing(cache: Cache, batch: Batch, attention: Expression) -> bool
         return False
     pages = cache.pages
     return len(pages) > 0 and not (pages.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def clear_of(pages: Tensor, *tensors: Any) -> list[Any]:
-    """Returns the tensors, with a copy in place of any that a write to `pages` could change."""
-    start, stop = _addresses(pages)
-
-    def overlaps(tensor: Tensor) -> bool:
-        return tensor.data_ptr() < stop and start < _addresses(tensor)[1]
-
-    return [x.clone() if x is not None and overlaps(x) else x for x in tensors]
-
-
-def _addresses(tensor: Tensor) -> tuple[int, int]:
-    last = sum(
-        [(size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
-    )
-    return (start := tensor.data_ptr()), start + (last + 1) * tensor.itemsize

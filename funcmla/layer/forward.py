@@ -8,7 +8,7 @@ from torch.nn.functional import linear, rms_norm
 from funcmla.compiler.functions import append
 from funcmla.core import checks
 from funcmla.core.batch import Batch, on_host
-from funcmla.core.cache import Cache, check_operand
+from funcmla.core.cache import Cache, check_operand, clear_of
 from funcmla.core.call import checked_call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression
 from funcmla.core.primitives import TORCH
@@ -17,7 +17,7 @@ from funcmla.core.state import wide
 from funcmla.core.torch_modes import is_tracked, without_autocast
 from funcmla.core.weights import Weights
 from funcmla.layer.attend import check_scale
-from funcmla.layer.donation import appended, clear_of
+from funcmla.layer.donation import appended
 from funcmla.layer.params import LayerParams, check_params
 from funcmla.layer.positions import positions_of
 

@@ -7,7 +7,7 @@ from jaxtyping import Int64
 from torch import Tensor
 
 from funcmla.core import custom_ops
-from funcmla.core.batch import Batch, traced_on_host
+from funcmla.core.batch import Batch, locate, traced_on_host
 from funcmla.core.cache import Cache
 from funcmla.core.call import check_tokens
 from funcmla.core.paging import bound_to
@@ -20,7 +20,7 @@ def positions_of(tokens: int, cache: Cache, batch: Batch) -> Int64[Tensor, " tok
         return found
     batch = bound_to(cache, batch)
     check_tokens("hidden", tokens, batch)
-    return batch.positions
+    return locate(batch)[1]
 
 
 def _positions(tokens: int, *context: Any) -> Tensor:

@@ -127,13 +127,22 @@ def _kinds(values: Iterable[Any], kinds: list[Any]) -> list[Any]:
 class CompileError(RuntimeError):
     """Triton could not build or load a kernel. Nothing was launched."""
 
+    @property
+    def cause(self) -> str:
+        """Returns the last line of Triton's own error."""
+        return (str(self.__cause__ or self).strip() or repr(self.__cause__)).splitlines()[-1]
+
 
 _loaded: dict[Any, Loaded] = {}
+_failed: dict[Any, tuple[str, str]] = {}
 _compiling = threading.Lock()
 
 
-def run(launch: Launch, device: torch.device) -> None:
-    """Launches on `device`'s current stream, whichever device is current."""
+def run(launch: Launch, device: torch.device, retry: bool = True) -> None:
+    """Launches on `device`'s current stream, whichever device is current.
+
+    Without `retry`, a kernel that has failed to build fails again at once.
+    """
     kernel, (x, y), arguments, _ = launch
     if not (x and y):
         return
@@ -142,10 +151,10 @@ def run(launch: Launch, device: torch.device) -> None:
         return
     if (index := device.index) != torch.cuda.current_device():
         with torch.cuda.device(device):
-            run(launch, torch.device(device.type, torch.cuda.current_device()))
+            run(launch, torch.device(device.type, torch.cuda.current_device()), retry)
         return
     key = index, launch.variant
-    loaded = _loaded.get(key) or _loaded.setdefault(key, _load(launch))
+    loaded = _loaded.get(key) or _remember(key, launch, retry)
     loaded.start(x, y, index, [*map(arguments.__getitem__, kernel.arg_names)])
 
 
@@ -154,7 +163,18 @@ def already_loaded(launch: Launch, device: int) -> Loaded | None:
     return _loaded.get((device, launch.variant))
 
 
-def _load(launch: Launch) -> Loaded:
+def _remember(key: Any, launch: Launch, retry: bool) -> Loaded:
+    if key in _failed and not retry:
+        raise CompileError(_failed[key][0]) from RuntimeError(_failed[key][1])
+    try:
+        return _loaded.setdefault(key, load(launch))
+    except CompileError as error:
+        _failed[key] = str(error), error.cause  # The error itself would keep the call's tensors.
+        raise
+
+
+def load(launch: Launch) -> Loaded:
+    """Builds the launch's kernel for the current device."""
     with _compiling:
         try:
             kernel, _, arguments, options = launch.without_tensors()
