@@ -8,13 +8,14 @@ from torch import Tensor
 
 from funcmla.compiler.backends import InTorch, inherit
 from funcmla.core import checks, custom_ops
+from funcmla.core.attention import checked_scoring
 from funcmla.core.batch import Batch, for_all_requests, traced_on_host
 from funcmla.core.cache import Cache, check_operand, with_pages
 from funcmla.core.call import check_tokens
 from funcmla.core.groups import as_group
 from funcmla.core.paging import Gathered, bound_to, check_gather, with_rows
 from funcmla.core.primitives import ACTIVE
-from funcmla.core.scoring import Scoring
+from funcmla.core.scoring import MaskMod, ScoreMod
 from funcmla.core.state import State, checked_state
 from funcmla.core.torch_modes import is_tracked, outside_the_graph, without_autocast
 from funcmla.core.varlen import checked_varlen
@@ -123,20 +124,27 @@ def varlen_attention(
     max_query_len: int,
     scale: float,
     causal: bool,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
     backend: str = "auto",
 ) -> State:
     """Attention over expanded keys and values, packed by request. Their widths may differ.
 
     A causal mask aligns bottom-right: a request's last query sees all of its keys. `groups` divides
     `heads`. Tokens past `query_start[-1]` get the empty state.
+
+    The mods are as in `attention`. A request's keys are at positions from 0, and its last query is
+    at its last key's. If it has more queries than keys and is not causal, all of its positions are
+    raised, so that its first query is at 0.
     """
     if torch.compiler.is_compiling():
         tensors = [q, k, v, query_start, key_start]
-        if is_tracked(*tensors):
+        if is_tracked(*tensors) or mask_mod is not None or score_mod is not None:
             options = {"max_query_len": max_query_len, "scale": scale, "causal": causal}
-            return outside_the_graph(varlen_attention, *tensors, **options, backend=backend)
+            mods = {"mask_mod": mask_mod, "score_mod": score_mod}
+            return outside_the_graph(varlen_attention, *tensors, **options, **mods, backend=backend)
         return State(*torch.ops.funcmla.varlen(backend, tensors, max_query_len, scale, causal))
-    scoring = Scoring(checks.positive("scale", scale), checks.instance("causal", causal, bool))
+    scoring = checked_scoring(scale, causal, mask_mod, score_mod)
     query, keys = checked_varlen(q, k, v, query_start, key_start, max_query_len)
     ops = inherit(backend, q, k, v)
     with without_autocast(q.device):

@@ -76,6 +76,19 @@ def varlen_requests(query_start: Tensor, tokens: int, heads: int, causal: bool) 
     return Requests(query_start, None, None, None, None, 0, size, tokens, heads, int(causal), None)
 
 
+def with_positions(requests: Requests, key_start: Tensor) -> Requests:
+    """Returns `varlen_requests` with the positions that mods see.
+
+    Without a causal mask, the kernel would only put every query somewhere past the keys.
+    """
+    if requests.causal:
+        return requests
+    keys = key_start.diff()
+    ends = torch.maximum(keys, requests.query_start.diff())
+    first = ends - keys
+    return requests._replace(seq_lens=ends, key_from=first, key_to=ends, origin=first, narrowed=1)
+
+
 def table(cache: Cache, batch: Batch) -> Table:
     pages, page_size, _ = cache.pages.shape
     memo, key = memo_of(batch), (TABLE, pages, page_size)

@@ -18,6 +18,7 @@ from funcmla.core.scoring import Keys, Query, Scoring
 from funcmla.core.slots import PackedTokens
 from funcmla.core.state import State, empty_state, rows_of
 from funcmla.core.torch_modes import is_tracked
+from funcmla.core.varlen import without_keys
 from funcmla.core.weights import Weights
 from funcmla.kernels.decode_call import Decode
 from funcmla.kernels.portable import cache as cache_kernels
@@ -190,7 +191,9 @@ class KernelPrimitives(Chosen):
         self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
     ) -> State:
         (tokens, heads, _), dtype = q.content.shape, q.content.dtype
-        if self._declines(self._obstacle(_widths(keys), dtype)):
+        call = without_keys(q, query_start) if scoring.has_mods and len(key_start) > 1 else None
+        mods = NO_MODS if call is None else bind(scoring, call, self.target)
+        if self._declines(mods.obstacle or self._obstacle(_widths(keys), dtype)):
             return super().attend_varlen(scoring, q, keys, query_start, key_start)
         if not (tokens and len(keys.value)):
             return empty_state((tokens, heads, keys.value.shape[2]), dtype, q.content.device)
@@ -198,6 +201,14 @@ class KernelPrimitives(Chosen):
             query_start.contiguous(), tokens, heads, scoring.causal
         )
         work = Prefill(*q, *keys, key_start.contiguous(), requests, scoring.scale, None, dtype)
+        if call is not None:
+            work = work._replace(
+                requests=mods.added_to(
+                    kernel_arguments.with_positions(requests, key_start), call.batch
+                ),
+                mods=mods.functions,
+                stencil_keys=len(keys.value) if mods.wants_stencil else 0,
+            )
         return State(*self.dispatch(work, self.launch))
 
     def merge(self, states: tuple[State, ...], dtype: torch.dtype) -> State:

@@ -55,8 +55,14 @@ def attention(
     `mask_mod(request, head, q_pos, k_pos)` is ANDed with `causal`, and
     `score_mod(s, request, head, q_pos, k_pos)` replaces the scaled score.
     """
+    return Attention(checked_scoring(scale, causal, mask_mod, score_mod))
+
+
+def checked_scoring(
+    scale: float, causal: bool, mask_mod: MaskMod | None, score_mod: ScoreMod | None
+) -> Scoring:
     for name, mod in (("mask_mod", mask_mod), ("score_mod", score_mod)):
         if mod is not None and not callable(mod):
             raise TypeError(f"{name} must be a function or None, got {type(mod).__name__}")
     causal = checks.instance("causal", causal, bool)
-    return Attention(Scoring(checks.positive("scale", scale), causal, mask_mod, score_mod))
+    return Scoring(checks.positive("scale", scale), causal, mask_mod, score_mod)

@@ -20,6 +20,7 @@ from funcmla.core.ragged import attend_batch, attend_varlen
 from funcmla.core.scoring import Keys, Query, Scoring, is_device_function, name_of
 from funcmla.core.slots import PackedTokens, read_tokens, write_slots
 from funcmla.core.state import State, checked_state, merge_states, wide
+from funcmla.core.varlen import without_keys
 from funcmla.core.weights import Weights
 
 if TYPE_CHECKING:
@@ -99,6 +100,8 @@ class Primitives:
     def attend_varlen(
         self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
     ) -> State:
+        if scoring.has_mods:
+            Primitives.check(self, scoring, without_keys(q, query_start))
         state = attend_varlen(scoring, q, keys, query_start, key_start)
         return State(state.out.to(q.content.dtype), state.lse)
 

@@ -71,9 +71,10 @@ def attend_varlen(
     for stop, held in zip(query_start[1:].tolist(), _slices(key_start.tolist()), strict=True):
         mine, own = q.rows(slice(done, max(stop, done))), Keys(*(part[held] for part in keys))
         new, total = len(mine.content), len(own.value)
-        first = total - new if scoring.causal else 0
-        q_pos = torch.arange(first, first + new, device=device)
-        places = Places(len(states), 0, q_pos, torch.arange(total, device=device))
+        # A negative position would mark padding, and without a causal mask no query is that.
+        end = total if scoring.causal else max(total, new)
+        q_pos, k_pos = (torch.arange(end - count, end, device=device) for count in (new, total))
+        places = Places(len(states), 0, q_pos, k_pos)
         states.append(attend_request(scoring, mine, own, places))
         done += new
     return concatenate([*states, _empty(q, keys, tokens - done)])

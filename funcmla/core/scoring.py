@@ -27,6 +27,10 @@ class Scoring:
     mask_mod: MaskMod | None = None
     score_mod: ScoreMod | None = None
 
+    @property
+    def has_mods(self) -> bool:
+        return self.mask_mod is not None or self.score_mod is not None
+
 
 class UncompilableModError(ValueError):
     """A mod uses an operation that PyTorch has and the kernels lack."""

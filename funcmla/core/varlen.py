@@ -1,9 +1,12 @@
-"""The checks on `varlen_attention`'s arguments."""
+"""`varlen_attention`'s arguments: their checks, and the call that its mods are bound to."""
 
 import torch
 from torch import Tensor
 
 from funcmla.core import checks
+from funcmla.core.batch import device_batch
+from funcmla.core.cache import Cache
+from funcmla.core.call import Call, checked_call
 from funcmla.core.scoring import Keys, Query
 
 
@@ -38,6 +41,15 @@ def checked_varlen(
                 f"max_query_len is {max_query_len}, but a request has {longest} queries"
             )
     return Query(q, q[..., :0]), Keys(k, k[..., :0], v)
+
+
+def without_keys(q: Query, query_start: Tensor) -> Call:
+    """Returns a call of the same requests and heads, which is all that binding a mod reads."""
+    (tokens, _, width), requests = q.content.shape, len(query_start) - 1
+    cache = Cache(q.content.new_empty(0, 1, width), latent_dim=width, rope_dim=0)
+    table = query_start.new_empty(requests, 0)
+    batch = device_batch(query_start, query_start[1:], table, tokens=tokens, max_query_len=tokens)
+    return checked_call(q, cache, batch, None)
 
 
 def _check_offsets(name: str, starts: Tensor, rows: int) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,17 +21,13 @@ def refuse(**options: object) -> None:
             raise UnsupportedOptionError(f"{name} is not supported; leave it at its default")
 
 
-def refuse_score_options(
-    dropout_p: float, window_size: Sequence[int] | None, softcap: float, alibi_slopes: object
-) -> None:
-    """Raises if one of FlashAttention's ways of changing scores is not at its own "off" value."""
-    unbounded = window_size is None or tuple(window_size) == (-1, -1)
-    refuse(
-        dropout_p=dropout_p or None,
-        window_size=None if unbounded else window_size,
-        softcap=softcap or None,
-        alibi_slopes=alibi_slopes,
-    )
+def flag(name: str, value: object) -> bool:
+    """Returns a switch as a bool. The originals also take 0, 1 and NumPy's booleans."""
+    if isinstance(value, bool):
+        return value
+    if not (isinstance(value, int | np.bool_) and value in (0, 1)):
+        raise TypeError(f"{name} must be a bool, got {value!r}")
+    return bool(value)
 
 
 def scale_for(softmax_scale: float | None, q: Tensor) -> float:

@@ -1,10 +1,13 @@
 """FlashAttention's two kinds of variable-length call, under its argument names."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from funcmla.compiler.functions import varlen_attention
-from funcmla.core import checks
+from funcmla.core import checks, custom_ops
 from funcmla.core.cache import Cache
 from funcmla.core.scoring import Query
 from funcmla.core.shard import Shard
@@ -12,6 +15,7 @@ from funcmla.core.state import State
 from funcmla.core.torch_modes import is_tracked
 from funcmla.interop import _arguments as arguments
 from funcmla.interop._decode import decode_ragged
+from funcmla.interop._score_options import NO_OPTIONS, ScoreOptions
 
 
 def attend_packed(
@@ -24,18 +28,57 @@ def attend_packed(
     max_seqlen_q: int,
     softmax_scale: float | None,
     causal: bool,
+    options: ScoreOptions,
 ) -> State:
     checks.tensor("q", q, ("tokens", "heads", "width"))
-    return varlen_attention(
+    starts = (
+        arguments.indices("cu_seqlens_q", cu_seqlens_q, ("requests + 1",), "q", q),
+        arguments.indices("cu_seqlens_k", cu_seqlens_k, ("requests + 1",), "q", q),
+    )
+    longest = checks.integer("max_seqlen_q", max_seqlen_q)
+    scale, causal = arguments.scale_for(softmax_scale, q), arguments.flag("causal", causal)
+    if options is NO_OPTIONS:
+        return varlen_attention(q, k, v, *starts, max_query_len=longest, scale=scale, causal=causal)
+    as_one_operator = torch.compiler.is_compiling() and not is_tracked(q, k, v, options.slopes)
+    attend: Callable[..., Any] = _OPERATOR if as_one_operator else _attend_with_options
+    return State(*attend(q, k, v, *starts, longest, scale, causal, *options))
+
+
+def _attend_with_options(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_start: Tensor,
+    key_start: Tensor,
+    longest: int,
+    scale: float,
+    causal: bool,
+    left: int,
+    right: int,
+    softcap: float,
+    slopes: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    options = ScoreOptions(left, right, softcap, slopes)
+    state = varlen_attention(
         q,
         k,
         v,
-        arguments.indices("cu_seqlens_q", cu_seqlens_q, ("requests + 1",), "q", q),
-        arguments.indices("cu_seqlens_k", cu_seqlens_k, ("requests + 1",), "q", q),
-        max_query_len=checks.integer("max_seqlen_q", max_seqlen_q),
-        scale=arguments.scale_for(softmax_scale, q),
+        query_start,
+        key_start,
+        max_query_len=longest,
+        scale=scale,
         causal=causal,
+        mask_mod=options.mask_mod(causal),
+        score_mod=options.score_mod(),
     )
+    return custom_ops.contiguous(state)
+
+
+# Mods would break `torch.compile`'s graph, so they are made inside an operator.
+_OPERATOR = torch.library.custom_op(
+    "funcmla::drop_in_prefill", _attend_with_options, mutates_args=()
+)
+_OPERATOR.register_fake(lambda q, k, v, *_: custom_ops.fake_state(q, v.shape[2]))
 
 
 def attend_paged(
@@ -50,6 +93,7 @@ def attend_paged(
     softmax_scale: float | None,
     causal: bool,
     shard: Shard,
+    options: ScoreOptions,
 ) -> State:
     """Attends over a paged cache: `q` meets its rope columns, and `q_v` its latent ones."""
     checks.alike("k", cache.pages, "q", q)
@@ -70,8 +114,9 @@ def attend_paged(
         cu_seqlens_q,
         max_query_len=max(longest, 1),
         scale=arguments.scale_for(softmax_scale, q),
-        causal=checks.instance("causal", causal, bool),
+        causal=arguments.flag("causal", causal),
         shard=shard,
+        options=options,
     )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from funcmla.core import checks
 from funcmla.core.shard import Shard
 from funcmla.interop import _arguments as arguments
+from funcmla.interop._score_options import score_options
 from funcmla.interop._varlen import attend_packed, attend_paged, global_lengths, joined_cache
 from funcmla.interop.lse import heads_first_lse
 
@@ -29,7 +30,7 @@ def flash_attn_varlen_func(
     causal: bool = False,
     window_size: Sequence[int] | None = None,
     softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
+    alibi_slopes: Float[Tensor, "*requests heads"] | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Int32[Tensor, "requests table_width"] | None = None,
@@ -53,24 +54,23 @@ def flash_attn_varlen_func(
     dynamic_causal: Tensor | None = None,
     gather_kv_indices: Tensor | None = None,
     gather_kv_valid_length: Tensor | None = None,
-) -> Float[Tensor, "tokens heads value"] | tuple[Tensor, Tensor]:
+) -> Float[Tensor, "tokens heads value"] | tuple[Tensor, ...]:
     """Returns `out`, or `(out, lse)` with `return_softmax_lse`, for either of MLA's two calls.
 
     Prefill gives packed keys and values with `cu_seqlens_k`. Decode gives `q_v`, `block_table` and
     `seqused_k`, with `v` and `k` the latent and rope columns of one cache, which the `cp_`
-    arguments may describe as one rank's shard.
+    arguments may describe as one rank's shard. `window_size`, `softcap` and `alibi_slopes` apply
+    to both, as in `flash_attn.flash_attn_varlen_func`. On ROCm, vLLM asks for the LSE with
+    `return_attn_probs` alone, and gets `(out, lse)` and an empty dropout mask.
 
     `fa_version` selects conventions, not kernels. `lse` is `[heads, tokens]`, but
     `[tokens, heads]` for version 4 with `q_v`. A row that sees no key has output 0 and an LSE of
     -inf, or of +inf in version 2, and in version 3 if `k` is empty. `max_seqlen_k`,
-    `deterministic`, `scheduler_metadata` and `num_splits` have no effect.
+    `deterministic`, `scheduler_metadata` and `num_splits` have no effect, and nor have the three
+    descales, which the original applies only to float8.
     """
-    arguments.refuse_score_options(dropout_p, window_size, softcap, alibi_slopes)
     arguments.refuse(
-        return_attn_probs=return_attn_probs or None,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
+        dropout_p=dropout_p or None,
         output_scale=output_scale,
         s_aux=s_aux,
         mask_mod=mask_mod,
@@ -84,6 +84,8 @@ def flash_attn_varlen_func(
     if fa_version not in (2, 3, 4):
         raise ValueError(f"fa_version must be 2, 3 or 4, got {fa_version!r}")
     checks.tensor("q", q, ("tokens", "heads", "width"))
+    _check_descales(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    options = score_options(window_size, softcap, alibi_slopes, q, cu_seqlens_q)
     if block_table is not None and q_v is not None and cu_seqlens_k is None:
         join = joined_cache
         if torch.compiler.is_compiling():
@@ -103,6 +105,7 @@ def flash_attn_varlen_func(
             softmax_scale=softmax_scale,
             causal=causal,
             shard=shard,
+            options=options,
         )
     else:
         _refuse_outside_decode(
@@ -123,14 +126,26 @@ def flash_attn_varlen_func(
             max_seqlen_q=max_seqlen_q,
             softmax_scale=softmax_scale,
             causal=causal,
+            options=options,
         )
     out = state.out if out is None else out.copy_(state.out)
-    if not return_softmax_lse:
+    if not (return_softmax_lse or return_attn_probs):
         return out
-    if fa_version == 4 and q_v is not None:
-        return out, state.lse
-    marks_with_plus = fa_version == 2 or (fa_version == 3 and not len(k))
-    return out, heads_first_lse(state.lse, empty=math.inf if marks_with_plus else -math.inf)
+    lse = state.lse
+    if fa_version != 4 or q_v is None:
+        marks_with_plus = fa_version == 2 or (fa_version == 3 and not len(k))
+        lse = heads_first_lse(lse, empty=math.inf if marks_with_plus else -math.inf)
+    return (out, lse) if return_softmax_lse else (out, lse, out.new_empty(0))
+
+
+def _check_descales(**descales: Tensor | None) -> None:
+    # vLLM passes them whatever the dtype, and always in this form.
+    for name, descale in descales.items():
+        if descale is not None and checks.instance(name, descale, Tensor).ndim != 2:
+            raise arguments.UnsupportedOptionError(
+                f"{name} has shape {list(descale.shape)}; it must be [requests, groups], and "
+                "has no effect, as float8 inputs are not supported"
+            )
 
 
 def _shard(cp_rank: int, cp_world_size: int) -> Shard:

@@ -17,9 +17,36 @@ from funcmla.interop.lse import heads_first_lse
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
 
 
-@dataclass(frozen=True)
+@dataclass
 class FlashMLASchedMeta:
-    """Holds nothing: the kernels divide their work on the device, so it never goes stale."""
+    """Has FlashMLA's fields, for callers that set them. The drop-in neither reads nor writes them.
+
+    The kernels divide their work on the device, so one of these never goes stale.
+    """
+
+    @dataclass
+    class Config:
+        """The sizes and options for which FlashMLA would have made a schedule."""
+
+        b: int
+        s_q: int
+        h_q: int
+        page_block_size: int
+        h_k: int
+        causal: bool
+        is_fp8_kvcache: bool
+        topk: int | None
+        extra_page_block_size: int | None
+        extra_topk: int | None
+
+    have_initialized: bool = False
+    config: Config | None = None
+    tile_scheduler_metadata: Tensor | None = None
+    num_splits: Tensor | None = None
+
+    def __hash__(self) -> int:
+        # It may be a key of a cache, where assigning to a field must not move it.
+        return hash(type(self))
 
 
 def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta, None]:
@@ -67,7 +94,7 @@ def flash_mla_with_kvcache(
     value = checks.integer("head_dim_v", head_dim_v, 1)
     _check_tensors(q, k_cache, block_table, cache_seqlens, value)
     arguments.check_out(out, q, value)
-    checks.instance("causal", causal, bool)
+    causal = arguments.flag("causal", causal)
     scale, groups = arguments.scale_for(softmax_scale, q), k_cache.shape[2]
     states = [
         decode_uniform(

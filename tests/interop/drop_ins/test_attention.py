@@ -1,7 +1,9 @@
 """The attention drop-ins against float64 references."""
 
 import math
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -44,6 +46,22 @@ def test_flash_mla_in_the_old_style_and_into_a_buffer(device):
     assert_close((out, lse), exact_mla(call["q"], sequences, SCALE, True))
 
 
+def test_flash_mla_takes_a_schedule_whose_fields_were_set(device):
+    call, sequences = mla_call(device)
+    schedule, Schedule = call["tile_scheduler_metadata"], flash_mla.FlashMLASchedMeta
+    assert schedule == Schedule(False, None, None, None) and schedule in {schedule}
+    schedule.tile_scheduler_metadata, schedule.num_splits = (
+        ints([[0] * 8], device),
+        ints([0], device),
+    )
+    schedule.have_initialized = True
+    schedule.config = Schedule.Config(2, 1, HEADS, 5, 1, False, False, None, None, None)
+    assert replace(schedule.config, s_q=2, extra_topk=None).h_q == HEADS
+    found = flash_mla.flash_mla_with_kvcache(**call)
+    assert_close(found, exact_mla(call["q"], sequences, WIDTH**-0.5, False))
+    assert flash_mla.get_mla_metadata()[0].num_splits is None
+
+
 @pytest.mark.parametrize(("requests", "queries"), [(0, 2), (2, 0)])
 @pytest.mark.parametrize("causal", [False, True])
 def test_flash_mla_without_queries(device, requests, queries, causal):
@@ -83,6 +101,24 @@ def test_flash_attn_returns_what_its_flags_ask_for(device):
     assert_close((out, lse), exact_packed(*requests, WIDTH**-0.5, False, math.inf))
     assert mask.numel() == 0
     assert torch.equal(flash_attn.flash_attn_varlen_func(**call, window_size=[-1, -1]), out)
+
+
+def test_vllm_asks_for_the_lse_as_it_does_on_rocm(device):
+    call, requests = varlen_call(device)
+    out, lse, mask = vllm.flash_attn_varlen_func(**call, return_attn_probs=True)
+    assert_close((out, lse), exact_packed(*requests, WIDTH**-0.5, False, math.inf))
+    assert mask.numel() == 0
+    both = vllm.flash_attn_varlen_func(**call, return_attn_probs=True, return_softmax_lse=True)
+    assert len(both) == 2
+
+
+@pytest.mark.parametrize("causal", [1, np.True_])
+def test_vllm_passes_descales_that_only_float8_would_use(device, causal):
+    call, requests = varlen_call(device)
+    descale = torch.tensor(0.5, device=device).expand(5, 2)
+    call |= dict.fromkeys(["q_descale", "k_descale", "v_descale"], descale)
+    found = vllm.flash_attn_varlen_func(**call, causal=causal, return_softmax_lse=True)
+    assert_close(found, exact_packed(*requests, WIDTH**-0.5, True, math.inf))
 
 
 @pytest.mark.parametrize(("version", "empty"), [(2, math.inf), (3, -math.inf), (4, -math.inf)])

@@ -36,7 +36,6 @@ CALLS = {
     "to_state": (to_state, state_call),
 }
 SOME = torch.ones(1)
-SCORE_OPTIONS = {"dropout_p": 0.1, "window_size": (8, 0), "softcap": 30.0, "alibi_slopes": SOME}
 UNSUPPORTED = {
     "flash_mla": {
         "is_fp8_kvcache": True,
@@ -44,10 +43,9 @@ UNSUPPORTED = {
         **dict.fromkeys(["indices", "attn_sink", "topk_length", "extra_topk_length"], SOME),
         **dict.fromkeys(["extra_k_cache", "extra_indices_in_kvcache"], SOME),
     },
-    "flash_attn": SCORE_OPTIONS | {"block_table": SOME},
+    "flash_attn": {"dropout_p": 0.1, "block_table": SOME},
     "vllm": {
-        **SCORE_OPTIONS,
-        "return_attn_probs": True,
+        "dropout_p": 0.1,
         "cp_world_size": 2,
         "cp_rank": 1,
         **dict.fromkeys(["block_table", "q_v", "seqused_k", "cp_tot_seqused_k", "s_aux"], SOME),
@@ -84,6 +82,7 @@ def test_an_unsupported_option_is_named(device, which, option):
         ("flash_attn", "cu_seqlens_q", lambda offsets: offsets.long()),
         ("vllm", "cu_seqlens_k", lambda _: None),
         ("vllm", "out", lambda _: torch.zeros(13, HEADS, LATENT).half()),
+        ("vllm", "causal", lambda _: "no"),
         ("vllm", "fa_version", lambda _: 1),
         ("merge", "suffix_lse", lambda lse: lse.T),
         ("merge", "output_lse", lambda lse: lse[:, 1:]),
