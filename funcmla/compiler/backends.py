@@ -1,6 +1,6 @@
 """Choosing the interpreter for a backend's name."""
 
-import importlib.util
+import sys
 import warnings
 from functools import cache, partial
 from typing import Any
@@ -103,14 +103,35 @@ def _without_kernels(backend: str, reason: str) -> Primitives:
     return InTorch(backend, reason)
 
 
+def triton_obstacle() -> str | None:
+    """Returns why Triton cannot be used, if so. It comes with PyTorch, so pip has not checked it.
+
+    This asks the module, because each vendor's distribution has a name of its own.
+    """
+    try:
+        # An uninstalled Triton can leave a folder that imports, but has no version.
+        from triton import __version__ as version
+    except ImportError:
+        problem = "Triton is not installed"
+    else:
+        if tuple(map(int, version.split(".")[:2])) >= (3, 6):
+            return None
+        problem = f"Triton {version} is older than 3.6"
+    source = "PyTorch for ROCm brings its own" if torch.version.hip else "pip install 'triton>=3.6'"
+    return f"{problem} ({source})"
+
+
 @cache
 def _for_device(backend: str, device: torch.device) -> Primitives:
     if device.type != "cuda" and backend == "auto":
         return InTorch(backend, f"the tensors are on {device}")
-    try:
-        import triton
-    except ImportError:
-        return _without_kernels(backend, "Triton is not installed")
+    if reason := triton_obstacle():
+        # Triton exists only for Linux, so elsewhere there is nothing to remedy.
+        if backend == "auto" and sys.platform == "linux":
+            warnings.warn(f"attention runs in PyTorch: {reason}", RuntimeWarning, stacklevel=2)
+        return _without_kernels(backend, reason)
+    import triton
+
     if triton.knobs.runtime.interpret and device.type in ("cpu", "cuda"):
         if backend == "auto":
             return InTorch(backend, "Triton is set to interpret")
@@ -122,8 +143,8 @@ def _for_device(backend: str, device: torch.device) -> Primitives:
 
 
 def _kernels(backend: str, target: Target, device: torch.device) -> Primitives:
-    if importlib.util.find_spec("triton") is None:
-        return _without_kernels(backend, "Triton is not installed")
+    if reason := triton_obstacle():
+        return _without_kernels(backend, reason)
     from funcmla.compiler.kernel_primitives import KernelPrimitives
     from funcmla.kernels.runtime.launch import run
 

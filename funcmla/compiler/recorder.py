@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from funcmla.compiler.backends import Chosen, InTorch, choose
+from funcmla.compiler.backends import Chosen, InTorch, choose, triton_obstacle
 from funcmla.compiler.dry_run import NoAddresses, OnShapes, PeakMemory, has_real_tensors, on_meta
 from funcmla.compiler.lowered import Lowered, Step
 from funcmla.core.batch import Batch, on_host, token_count
@@ -241,12 +241,10 @@ def lower(f: Expression, call: Call, target: Target | None = None) -> Lowered:
 
 def _absent_target(backend: str, device: torch.device) -> Target | None:
     """Returns the GPU to plan for if a kernel backend is named but cannot run on `device`."""
-    if backend in ("auto", "torch") or device.type == "cuda":
+    if backend in ("auto", "torch") or device.type == "cuda" or triton_obstacle():
         return None
-    try:
-        import triton
-    except ImportError:
-        return None
+    import triton
+
     interpreted = triton.knobs.runtime.interpret and device.type == "cpu"
     return None if interpreted and backend == "triton" else TARGETS["sm_90"]
 
