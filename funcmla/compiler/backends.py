@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcmla.compiler.mods.portability import warn_of_uncompilable
 from funcmla.core import checks
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
-from funcmla.core.call import Queries, checked_call
+from funcmla.core.call import Call, Queries, checked_call
 from funcmla.core.expression import Expression
 from funcmla.core.primitives import ACTIVE, TORCH, Primitives
-from funcmla.core.scoring import UncompilableModError
+from funcmla.core.scoring import Scoring, UncompilableModError
 from funcmla.core.state import State
 from funcmla.core.torch_modes import is_tracked
 from funcmla.core.weights import Weights
@@ -56,6 +57,14 @@ class InTorch(Chosen):
 
     def __init__(self, backend: str, reason: str) -> None:
         self.backend, self.reason = backend, reason
+
+
+class WithoutGpu(InTorch):
+    """What "auto" runs where only the lack of a GPU keeps it from kernels."""
+
+    def check(self, scoring: Scoring, call: Call) -> None:
+        super().check(scoring, call)
+        warn_of_uncompilable(scoring, call.device)
 
 
 def check_backend(backend: str) -> str:
@@ -106,7 +115,7 @@ def _without_kernels(backend: str, reason: str) -> Primitives:
 @cache
 def _for_device(backend: str, device: torch.device) -> Primitives:
     if device.type != "cuda" and backend == "auto":
-        return InTorch(backend, f"the tensors are on {device}")
+        return WithoutGpu(backend, f"the tensors are on {device}")
     try:
         import triton
     except ImportError:

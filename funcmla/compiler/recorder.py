@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from funcmla.compiler.backends import Chosen, InTorch, choose
+from funcmla.compiler.backends import Chosen, InTorch, WithoutGpu, choose
 from funcmla.compiler.dry_run import NoAddresses, OnShapes, PeakMemory, has_real_tensors, on_meta
 from funcmla.compiler.lowered import Lowered, Step
+from funcmla.compiler.mods.portability import refuse_uncompilable
 from funcmla.core.batch import Batch, on_host, token_count
 from funcmla.core.cache import Cache, stored_width
 from funcmla.core.call import Call, Queries
@@ -95,7 +96,11 @@ class Recorder(Chosen):
         return result
 
     def check(self, scoring: Scoring, call: Call) -> None:
-        self.inner.check(scoring, call)
+        if isinstance(self.inner, WithoutGpu):
+            TORCH.check(scoring, call)
+            refuse_uncompilable(scoring, call.device)
+        else:
+            self.inner.check(scoring, call)
 
     def in_sight(self, scoring: Scoring, call: Call) -> Call:
         return self.inner.in_sight(scoring, call)

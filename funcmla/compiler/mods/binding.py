@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from funcmla.compiler.mods import bounds, emit
-from funcmla.compiler.mods.graph import Node, Unsupported, in_order, inputs_of
+from funcmla.compiler.mods.graph import Node, in_order, inputs_of
 from funcmla.compiler.mods.reach import check_reach
-from funcmla.compiler.mods.tracing import trace
+from funcmla.compiler.mods.tracing import trace_or_refuse
 from funcmla.core.batch import Batch, request_window
 from funcmla.core.call import Call
-from funcmla.core.scoring import Scoring, UncompilableModError, is_device_function, name_of
+from funcmla.core.scoring import Scoring, is_device_function, name_of
 from funcmla.core.torch_modes import is_tracked
 from funcmla.kernels import generated
 from funcmla.kernels.arguments import Captured, ModInputs, Requests
@@ -99,13 +99,7 @@ def _bind(role: str, mod: Callable[..., Any] | None, call: Call, target: Target)
         except TypeError:
             raise TypeError(f"{role} {name_of(mod)} must take ({parameters})") from None
         return _Bound(generated.calling(mod, scores))
-    try:
-        graph, tensors = trace(mod, scores, call.device)
-    except Unsupported as what:
-        raise UncompilableModError(
-            f"{role} {name_of(mod)} uses {what}, which does not compile into a kernel; "
-            'use backend="torch", or write the mod as a @triton.jit function'
-        ) from what
+    graph, tensors = trace_or_refuse(role, mod, call.device)
     graph, cap = emit.split_cap(graph)
     check_reach(role, graph, tensors, call)
     # The tanh instruction errs less than 16-bit keys do, and is several times cheaper.

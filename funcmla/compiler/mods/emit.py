@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from funcmla.compiler.mods.extents import Extent, fits, of_dtype, unwrapped
-from funcmla.compiler.mods.graph import INTEGERS, SCORE, Node, in_order
+from funcmla.compiler.mods.graph import HALVES, INTEGERS, SCORE, Node, in_order
 
 _OPERATORS = {
     "add": "+",
@@ -24,6 +24,11 @@ _OPERATORS = {
     "eq": "==",
     "ne": "!=",
 }
+# A GPU only approximates these in float32. The first are Triton's, and the rest are `arithmetic`'s.
+_FUNCTIONS = {op: f"tl.{op}" for op in ("exp", "exp2", "log", "log2", "sin", "cos", "fma")}
+_FUNCTIONS |= {"tanh": "tanh", "log1p": "log1p", "pow": "power"}
+# The last bit of an operand can change these by much more than a last bit.
+_SENSITIVE = "floor_divide", "remainder", "sin", "cos"
 
 
 class Value(NamedTuple):
@@ -44,6 +49,7 @@ class Writer:
         self.lines = ["zero = request * 0"]
         self._values: dict[Node, Value] = {}
         self._seen: set[Node] = set()
+        self._decisive: set[Node] = set()
         self._names: dict[str, str] = {}
 
     def let(self, expression: str) -> str:
@@ -56,6 +62,7 @@ class Writer:
         return "\n    ".join([f"def mod({parameters}):", *self.lines, f"return {result}\n"])
 
     def value(self, root: Node) -> Value:
+        self._decisive |= _decisive(root)
         for node in in_order(root, self._seen):
             self._values[node] = self._write(node, [self._values[arg] for arg in node.args])
         return self._values[root]
@@ -66,16 +73,20 @@ class Writer:
             type = "float64" if node.dtype == torch.float64 else "float32"
             text = self._compute(node, args, type, rough)
             if dtype != type and node.op not in ("constant", "load"):
-                # Adding 0 keeps a 16-bit product from being fused, unrounded, into a sum.
-                text = f"({text}).to(tl.{dtype}).to(tl.{type}) + 0.0"
+                text = f"unfused(({text}).to(tl.{dtype}).to(tl.{type}))"
             return Value(self.let(text), type, None, rough)
         if node.dtype == torch.bool:
             common = max([arg.type for arg in args], default="int1", key=_bits)
             return Value(self.let(self._compute(node, args, common, rough)), "int1", (0, 1), rough)
         extent = unwrapped(node, [arg.extent for arg in args])
-        operands = [] if node.op == "load" else [arg.extent or (0, 2**63) for arg in args]
-        text = self._compute(node, args, _holding(extent, *operands), rough)
-        if not fits(extent, node.dtype) and node.op != "constant":
+        if node.op == "cast" and args[0].extent is None:
+            # A CPU converts a float to one of these two, and then drops the high bits.
+            through = torch.int64 if node.dtype in (torch.int64, torch.uint8) else torch.int32
+            text, extent = f"truncate({args[0].name}, tl.{_spelled(through)})", of_dtype(through)
+        else:
+            operands = [] if node.op == "load" else [arg.extent for arg in args if arg.extent]
+            text = self._compute(node, args, _holding(extent, *operands), rough)
+        if not fits(extent, node.dtype):
             text, extent = f"({text}).to(tl.{dtype})", of_dtype(node.dtype)
         return Value(
             self.let(f"({text}).to(tl.{_holding(extent)})"), _holding(extent), extent, rough
@@ -88,6 +99,15 @@ class Writer:
             if node.args[0] is SCORE:
                 return f"product * (scale * {_literal(factor)})"
             return f"{names[0]} * {_literal(factor)}"
+        if op in ("add", "sub") and node.dtype.is_floating_point and not rough:
+            names = [
+                f"unfused({name})" if arg.op in ("mul", "div") else name
+                for arg, name in zip(node.args, names, strict=True)
+            ]
+        if op in _FUNCTIONS and node in self._decisive and not rough:
+            # A result in float64, once rounded, is the nearest float32.
+            wide = ", ".join(arg.as_type("float64") for arg in args)
+            return f"{_FUNCTIONS[op]}({wide}).to(tl.{type})"
         if op in _OPERATORS:
             return f" {_OPERATORS[op]} ".join(names)
         match op:
@@ -95,6 +115,8 @@ class Writer:
                 return "product * scale" if node is SCORE else str(node.value)
             case "constant" if node.dtype == torch.bool:
                 return "zero == 0" if node.value else "zero != 0"
+            case "constant" if repr(node.value) == "-0.0":
+                return f"zero.to(tl.{type}) * -1.0"
             case "constant":
                 return f"zero.to(tl.{type}) + {_literal(node.value)}"
             case "load":
@@ -107,7 +129,9 @@ class Writer:
                 return f"{names[0]} ^ (zero == 0)" if type == "int1" else f"-1 - {names[0]}"
             case "minimum" | "maximum" if node.dtype.is_floating_point:
                 return f"tl.{op}({names[0]}, {names[1]}, tl.PropagateNan.ALL)"
-            case "abs" | "exp" | "exp2" | "log" | "log2" | "minimum" | "maximum":
+            case "sqrt" if type == "float32" and not rough:
+                return f"tl.sqrt_rn({names[0]})"
+            case "abs" | "sqrt" | "minimum" | "maximum":
                 return f"tl.{op}({', '.join(names)})"
             case "tanh" if rough and self.quick_tanh and type == "float32":
                 return f"quick_tanh({names[0]})"
@@ -115,7 +139,18 @@ class Writer:
                 return " / ".join(names)
             case "floor_divide" | "remainder" if all(_is_natural(arg) for arg in args):
                 return (" % " if op == "remainder" else " // ").join(names)
-        return f"{op}({', '.join(names)})"
+        return f"{_FUNCTIONS.get(op, op)}({', '.join(names)})"
+
+
+def _decisive(root: Node) -> set[Node]:
+    """Returns the nodes whose last bit may decide something, such as a comparison or a cast."""
+    found: set[Node] = set()
+    for node in reversed([*in_order(root, set())]):
+        if node.dtype in HALVES or not node.dtype.is_floating_point:
+            found.add(node)
+        if node in found or node.op in _SENSITIVE:
+            found.update(node.args)
+    return found
 
 
 def _spelled(dtype: torch.dtype) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
 
 
 class Unsupported(Exception):
@@ -42,8 +43,11 @@ INDICES = tuple(
 
 def cast(operand: Operand, dtype: torch.dtype) -> Node:
     if not isinstance(operand, Node):
-        kind = bool if dtype == torch.bool else float if dtype.is_floating_point else int
-        return Node("constant", dtype, value=kind(operand), scalar=True)
+        # The number is rounded, or wrapped, as PyTorch would convert a tensor that held it.
+        held = torch.int64 if operand < 2**63 else torch.uint64
+        held = torch.float64 if isinstance(operand, float) else held
+        value = torch.tensor(operand, dtype=held, device="cpu").to(dtype).item()
+        return Node("constant", dtype, value=value, scalar=True)
     if operand.dtype == dtype:
         return operand
     return Node("cast", dtype, (operand,), scalar=operand.scalar)

@@ -1,179 +1,145 @@
-"""The PyTorch operations that a mod may use, each as nodes of the graph."""
+"""The PyTorch functions that a mod may call. Any other, and any other argument, is refused."""
 
 import inspect
-import math
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from funcmla.compiler.mods.graph import Node, Operand, Unsupported, cast
+from funcmla.compiler.mods import formulas
+from funcmla.compiler.mods.formulas import binary, clamp, compare, example, filled, unary
+from funcmla.compiler.mods.graph import Node, Unsupported, cast
 
-# A builder takes the result's dtype, and then the operation's own arguments.
-Builder = Callable[..., Node]
-_ON_BOOLEANS = {"add": "or", "mul": "and", "minimum": "and", "maximum": "or"}
-
-
-def _plain(op: str, dtype: torch.dtype, *operands: Operand) -> Node:
-    op = _ON_BOOLEANS.get(op, op) if dtype == torch.bool else op
-    return Node(op, dtype, tuple(cast(operand, dtype) for operand in operands))
+Formula = Callable[..., Node]
 
 
-def _unary(op: str, dtype: torch.dtype, input: Operand) -> Node:
-    return _plain(op, dtype, input)
+def _named(formula: Formula, names: str) -> dict[str, Formula]:
+    return dict.fromkeys(names.split(), formula)
 
 
-def _binary(op: str, dtype: torch.dtype, input: Operand, other: Operand) -> Node:
-    return _plain(op, dtype, input, other)
+def _constant(value: int) -> Formula:
+    return lambda result, input, *_, size=(), **options: filled(result, input, value, **options)
 
 
-def _extreme(op: str, dtype: torch.dtype, input: Operand, other: Operand) -> Node:
-    if not isinstance(other, Node):
-        raise Unsupported(f"{op[:3]} along a dimension")
-    return _plain(op, dtype, input, other)
-
-
-def _sum(op: str, dtype: torch.dtype, input: Operand, other: Operand, alpha: float = 1) -> Node:
-    return _plain(op, dtype, input, other if alpha == 1 else _plain("mul", dtype, other, alpha))
-
-
-def _divide(
-    dtype: torch.dtype, input: Operand, other: Operand, rounding_mode: str | None = None
-) -> Node:
-    if rounding_mode == "trunc":
-        raise Unsupported('div with rounding_mode="trunc"')
-    return _plain("floor_divide" if rounding_mode else "div", dtype, input, other)
-
-
-def _power(dtype: torch.dtype, input: Operand, exponent: Operand) -> Node:
-    if isinstance(exponent, Node):
-        if isinstance(input, Node) or input <= 0:
-            raise Unsupported("pow of a tensor, or of a number below 1, to a tensor's power")
-        if dtype.is_floating_point:
-            return _exponential(dtype, exponent, math.log2(input))
-        if input != 2:
-            raise Unsupported(f"pow of the integer {input} to an integer tensor's power")
-        return _plain("left_shift", dtype, 1, exponent)
-    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-    if exponent % 1:
-        return _exponential(dtype, _plain("log2", wide, input), exponent)
-    result, square = cast(1, wide), cast(input, wide)
-    for bit in reversed(f"{abs(int(exponent)):b}"):
-        result = _plain("mul", wide, result, square) if bit == "1" else result
-        square = _plain("mul", wide, square, square)
-    return cast(_plain("div", wide, 1, result) if exponent < 0 else result, dtype)
-
-
-def _exponential(dtype: torch.dtype, exponent: Node, factor: float) -> Node:
-    wide = torch.promote_types(dtype, torch.float32)
-    return cast(_plain("exp2", wide, _plain("mul", wide, exponent, factor)), dtype)
-
-
-def _compare(op: str, swap: bool, dtype: torch.dtype, input: Operand, other: Operand) -> Node:
-    common = torch.result_type(_example(input), _example(other))
-    if common.is_floating_point:
-        # Arithmetic keeps a Python number whole, but a comparison rounds it to the tensor's dtype.
-        input, other = (
-            x if isinstance(x, Node) else torch.tensor(x, dtype=common, device="cpu").item()
-            for x in (input, other)
-        )
-    operands = [cast(x, torch.int32 if common == torch.bool else common) for x in (input, other)]
-    return Node(op, dtype, tuple(reversed(operands) if swap else operands))
-
-
-def _where(dtype: torch.dtype, condition: Node, input: Operand, other: Operand) -> Node:
-    choices = cast(input, dtype), cast(other, dtype)
-    return Node("where", dtype, (cast(condition, torch.bool), *choices))
-
-
-def _clamp(
-    dtype: torch.dtype, input: Node, min: Operand | None = None, max: Operand | None = None
-) -> Node:
-    raised = input if min is None else _plain("maximum", dtype, input, min)
-    return raised if max is None else _plain("minimum", dtype, raised, max)
-
-
-def _named(builder: Builder, names: str) -> dict[str, Builder]:
-    return dict.fromkeys(names.split(), builder)
-
-
-_BUILDERS: dict[str, Builder] = {
-    "add": partial(_sum, "add"),
-    **_named(partial(_sum, "sub"), "sub subtract"),
-    **_named(partial(_binary, "mul"), "mul multiply"),
-    **_named(_divide, "div divide truediv true_divide"),
-    **_named(partial(_binary, "floor_divide"), "floordiv floor_divide"),
-    **_named(partial(_binary, "remainder"), "mod remainder"),
-    "pow": _power,
-    "square": lambda dtype, input: _power(dtype, input, 2),
-    **_named(lambda dtype, input: _plain("sub", dtype, 0, input), "neg negative"),
-    **_named(partial(_unary, "abs"), "abs absolute"),
-    **{op: partial(_unary, op) for op in ("exp", "exp2", "log", "log2", "tanh")},
-    **_named(partial(_compare, "lt", False), "lt less"),
-    **_named(partial(_compare, "le", False), "le less_equal"),
-    **_named(partial(_compare, "lt", True), "gt greater"),
-    **_named(partial(_compare, "le", True), "ge greater_equal"),
-    "eq": partial(_compare, "eq", False),
-    **_named(partial(_compare, "ne", False), "ne not_equal"),
+_FORMULAS: dict[str, Formula] = {
+    "add": partial(formulas.summed, 1),
+    **_named(partial(formulas.summed, -1), "sub subtract"),
+    **_named(partial(formulas.scaled, "mul"), "mul multiply"),
+    **_named(formulas.divide, "div divide true_divide"),
+    "truediv": formulas.slash,
+    **_named(partial(formulas.scaled, "floor_divide"), "floordiv floor_divide"),
+    **_named(partial(binary, "remainder"), "mod remainder"),
+    "pow": formulas.power,
+    "square": lambda dtype, input: formulas.power(dtype, input, 2),
+    **_named(formulas.negative, "neg negative"),
+    **_named(partial(unary, "abs"), "abs absolute"),
+    **{op: partial(unary, op) for op in ("exp", "exp2", "log", "log2", "log1p")},
+    **{op: partial(unary, op) for op in ("sqrt", "sin", "cos", "tanh")},
+    "rsqrt": formulas.rsqrt,
+    **_named(formulas.sigmoid, "sigmoid expit"),
+    "relu": lambda dtype, input, inplace=False: clamp(dtype, input, min=0),
+    **_named(partial(compare, "lt", False), "lt less"),
+    **_named(partial(compare, "le", False), "le less_equal"),
+    **_named(partial(compare, "lt", True), "gt greater"),
+    **_named(partial(compare, "le", True), "ge greater_equal"),
+    "eq": partial(compare, "eq", False),
+    **_named(partial(compare, "ne", False), "ne not_equal"),
     **{
-        name: partial(_binary, op)
+        name: partial(binary, op)
         for op in ("and", "or", "xor")
         for name in (op, f"bitwise_{op}", f"logical_{op}")
     },
-    **_named(partial(_unary, "not"), "invert bitwise_not logical_not"),
-    **_named(partial(_binary, "left_shift"), "lshift bitwise_left_shift"),
-    **_named(partial(_binary, "right_shift"), "rshift bitwise_right_shift"),
-    **_named(partial(_extreme, "minimum"), "min minimum"),
-    **_named(partial(_extreme, "maximum"), "max maximum"),
-    **_named(_clamp, "clamp clip"),
-    "clamp_min": lambda dtype, input, min: _clamp(dtype, input, min=min),
-    "clamp_max": lambda dtype, input, max: _clamp(dtype, input, max=max),
-    "where": _where,
-    "masked_fill": lambda dtype, input, mask, value: _where(dtype, mask, value, input),
-    **_named(
-        lambda dtype, input, *_: cast(input, dtype),
-        "to bool byte char short int long half bfloat16 float double pos positive clone detach",
-    ),
-    **_named(lambda result, input, *_, **__: cast(0, result), "zeros_like new_zeros"),
-    **_named(lambda result, input, *_, **__: cast(1, result), "ones_like new_ones"),
-    "full_like": lambda result, input, fill_value, dtype=None: cast(fill_value, result),
-    "new_full": lambda result, input, size, fill_value, dtype=None: cast(fill_value, result),
+    **_named(partial(unary, "not"), "invert bitwise_not logical_not"),
+    **_named(partial(binary, "left_shift"), "lshift bitwise_left_shift"),
+    **_named(partial(binary, "right_shift"), "rshift bitwise_right_shift"),
+    **_named(partial(formulas.extreme, "minimum"), "min minimum"),
+    **_named(partial(formulas.extreme, "maximum"), "max maximum"),
+    **_named(clamp, "clamp clip"),
+    "clamp_min": lambda dtype, input, min: clamp(dtype, input, min=min),
+    "clamp_max": lambda dtype, input, max: clamp(dtype, input, max=max),
+    "where": formulas.where,
+    "masked_fill": lambda dtype, input, mask, value: formulas.where(dtype, mask, value, input),
+    **_named(formulas.converted, "to type type_as pos positive clone detach"),
+    **_named(formulas.converted, "bool byte char short int long half bfloat16 float double"),
+    **_named(_constant(0), "zeros_like new_zeros"),
+    **_named(_constant(1), "ones_like new_ones"),
+    "full_like": filled,
+    "new_full": lambda result, input, size, *value, **rest: filled(result, input, *value, **rest),
 }
 
 
-def name_of(function: Callable[..., Any]) -> str:
-    """Returns the one name that `operator.and_`, `Tensor.__and__` and their like go by.
-
-    Raises `Unsupported` if the operation is unknown.
-    """
-    name = getattr(function, "__name__", repr(function))
-    name = name.strip("_") if name.startswith("__") or name in ("and_", "or_") else name
-    if name not in _BUILDERS:
-        raise Unsupported(name)
-    return name
+class _Known(NamedTuple):
+    name: str
+    pure: Callable[..., Any]  # the function itself, or if that works in place, its twin
 
 
-def _example(value: Any) -> Any:
-    if not isinstance(value, Node):
-        return value
-    return torch.ones(() if value.scalar else (1,), dtype=value.dtype, device="cpu")
+def _known() -> dict[Callable[..., Any], _Known]:
+    """Returns the functions by identity, since another library's `exp` may mean anything."""
+    found = {}
+    for home in (operator, torch.Tensor, torch.nn.functional, torch.special, torch):
+        for name in _FORMULAS:
+            for spellings in ((f"__{name}__", f"__i{name}__"), (name, f"{name}_")):
+                pure, in_place = (getattr(home, spelling, None) for spelling in spellings)
+                if callable(pure):
+                    found[pure] = _Known(name, pure)
+                    found.setdefault(in_place or pure, found[pure])
+    # This one takes the value before the condition.
+    found[torch.Tensor.where] = _Known("where method", torch.Tensor.where)
+    return found
+
+
+_KNOWN = _known()
+_FORMULAS["where method"] = lambda dtype, input, condition, other: formulas.where(
+    dtype, condition, input, other
+)
+
+
+def check_known(function: Callable[..., Any]) -> None:
+    if function not in _KNOWN:
+        raise Unsupported(getattr(function, "__name__", repr(function)).strip("_"))
+
+
+class Outcome(NamedTuple):
+    """A result is a new tensor, or is the first argument, which may have been written."""
+
+    node: Node
+    kind: Literal["new", "same", "written"]
 
 
 @lru_cache(4096, typed=True)
-def apply(function: Callable[..., Any], default: torch.dtype, /, *args: Any, **kwargs: Any) -> Node:
-    """Returns the node for a call. PyTorch gives its dtype, which may depend on the `default`.
+def apply(
+    function: Callable[..., Any], default: torch.dtype, /, *args: Any, **kwargs: Any
+) -> Outcome:
+    """Returns the outcome of a call. Equal calls give the same node, at the cost of a lookup.
 
-    Equal calls give the same node, so tracing a mod again costs a lookup for each operation.
+    PyTorch makes the call on examples. So it raises its own errors, shows whether the result shares
+    the first argument's memory, and gives the dtype, which may depend on the `default`.
     """
-    name = name_of(function)
+    check_known(function)
+    name, pure = _KNOWN[function]
+    refusal = Unsupported(f"{name} with those arguments" + "".join(f", {x}=" for x in kwargs))
     try:
-        inspect.signature(builder := _BUILDERS[name]).bind(default, *args, **kwargs)
+        inspect.signature(formula := _FORMULAS[name]).bind(default, *args, **kwargs)
     except TypeError:
-        raise Unsupported(f"{name} with those arguments") from None
-    result = function(*map(_example, args), **{key: _example(x) for key, x in kwargs.items()})
-    if not isinstance(result, torch.Tensor) or result.numel() != 1:
-        raise Unsupported(f"{name} with those arguments")
-    node = builder(result.dtype, *args, **kwargs)
-    return node if node.scalar == (not result.ndim) else replace(node, scalar=not result.ndim)
+        raise refusal from None
+
+    def call(function: Callable[..., Any]) -> tuple[torch.Tensor, bool]:
+        given = [*map(example, args)], {key: example(x) for key, x in kwargs.items()}
+        result = function(*given[0], **given[1])
+        if type(result) is not torch.Tensor or result.numel() != 1 or result.is_sparse:
+            raise refusal
+        first = given[0][0] if args else given[1].get("input")
+        return result, isinstance(first, torch.Tensor) and result.is_set_to(first)
+
+    result, shared = call(function)
+    written = function is not pure or (shared and name == "relu")
+    try:
+        node = formula((call(pure)[0] if written else result).dtype, *args, **kwargs)
+    except TypeError:
+        raise refusal from None
+    node, scalar = cast(node, result.dtype), not result.ndim
+    node = node if node.scalar == scalar else replace(node, scalar=scalar)
+    return Outcome(node, "written" if written and shared else "same" if shared else "new")

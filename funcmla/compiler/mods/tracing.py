@@ -5,6 +5,7 @@ to, and whatever it computes from captured tensors alone is computed then. `make
 milliseconds, which would force a cache that goes stale when a captured name is rebound.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -15,7 +16,16 @@ import torch
 from torch import Tensor
 
 from funcmla.compiler.mods.graph import INDICES, INTEGERS, SCORE, Node, Unsupported, cast
-from funcmla.compiler.mods.torch_ops import apply, name_of
+from funcmla.compiler.mods.side_effects import WRITE, NoSideEffects
+from funcmla.compiler.mods.torch_ops import apply, check_known
+from funcmla.core.scoring import UncompilableModError, name_of
+
+_CONVERSIONS = Tensor.to, Tensor.type_as
+_OPTIONS = str, type, type(None), torch.dtype, torch.layout, torch.memory_format
+
+
+class _NegativeZero(float):
+    """It equals 0, so only a type of its own keeps the two apart in a cache."""
 
 
 class Traced(NamedTuple):
@@ -29,65 +39,94 @@ class _Trace:
         self.tensors: list[Tensor] = []
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> "Symbol":
-        if kwargs:
-            kwargs = {key: self.operand(x) for key, x in kwargs.items() if key != "device"}
-        return Symbol(self, apply(function, self.default, *map(self.operand, args), **kwargs))
+        options = kwargs and {
+            key: "cpu" if key == "device" else self.operand(x) for key, x in kwargs.items()
+        }
+        node, kind = apply(function, self.default, *map(self.operand, args), **options)
+        if kind == "new":
+            return Symbol(self, node)
+        first: Symbol = args[0] if args else kwargs["input"]
+        if kind == "written":
+            if type(first) is not Symbol or first.is_view:
+                raise Unsupported(WRITE)
+            first.node = node
+        return first
 
     def operand(self, value: Any) -> Any:
         if type(value) is Symbol:
+            if value.trace is not self:
+                raise Unsupported("a value that it kept from an earlier call")
             return value.node
+        if isinstance(value, int):
+            return value
+        if isinstance(value, float):
+            if value == 0 and math.copysign(1, value) < 0:
+                return _NegativeZero(value)
+            return value if value == value else math.nan  # a cache finds only the same NaN
         if isinstance(value, Tensor):
             if value.numel() != 1:
                 raise Unsupported(
                     f"a captured tensor of shape {list(value.shape)} without indexing"
                 )
-            return self.load(value, (0,) * value.ndim)
-        if isinstance(value, np.ndarray):
-            raise Unsupported("a NumPy array")
-        if isinstance(value, np.generic):
-            return value.item()
-        return tuple(value) if isinstance(value, list) else value
+            return self.load(value, (0,) * value.ndim, not value.ndim)
+        if isinstance(value, np.integer | np.floating):
+            return self.operand(value.item())
+        if isinstance(value, _OPTIONS):
+            return value
+        if isinstance(value, tuple | list) and all(type(size) is int for size in value):
+            return tuple(value)
+        library = "NumPy " * isinstance(value, np.ndarray | np.generic)
+        raise Unsupported(f"a {library}{type(value).__name__} as an operand")
 
     def index(self, tensor: Tensor, indices: Any) -> "Symbol":
         indices = indices if isinstance(indices, tuple) else (indices,)
         if len(indices) < tensor.ndim:
             raise Unsupported("a captured tensor with fewer indices than dimensions")
         for index in indices:
-            if not isinstance(index, Symbol | Tensor | int | np.integer):
+            if type(index) is bool or not isinstance(index, Symbol | Tensor | int | np.integer):
                 raise Unsupported(f"indexing with {index!r}")
         if len(indices) > tensor.ndim:
             raise IndexError(f"too many indices for tensor of dimension {tensor.ndim}")
-        return Symbol(self, self.load(tensor, tuple(map(self.operand, indices))))
+        nodes = tuple(map(self.operand, indices))
+        # PyTorch takes a 0-d index for a number, and numbers alone select a view.
+        scalar = all(type(node) is not Node or node.scalar for node in nodes)
+        return Symbol(self, self.load(tensor, nodes, scalar), is_view=scalar)
 
-    def load(self, tensor: Tensor, indices: tuple[Node | int, ...]) -> Node:
+    def load(self, tensor: Tensor, indices: tuple[Node | int, ...], scalar: bool) -> Node:
         if tensor.layout != torch.strided or type(tensor) not in (Tensor, torch.nn.Parameter):
             raise Unsupported(f"a captured {type(tensor).__name__} of layout {tensor.layout}")
+        if tensor.is_neg():
+            raise Unsupported("a captured tensor whose negation is pending (call resolve_neg)")
         for slot, known in enumerate(self.tensors):
             if known is tensor:
-                return _load(slot, tensor.dtype, *indices)
+                return _load(slot, tensor.dtype, scalar, *indices)
         self.tensors.append(tensor)
-        return _load(len(self.tensors) - 1, tensor.dtype, *indices)
+        return _load(len(self.tensors) - 1, tensor.dtype, scalar, *indices)
 
 
 @lru_cache(4096)
-def _load(slot: int, dtype: torch.dtype, *indices: Node | int) -> Node:
+def _load(slot: int, dtype: torch.dtype, scalar: bool, *indices: Node | int) -> Node:
     nodes = tuple(
         index if isinstance(index, Node) else cast(index, torch.int64) for index in indices
     )
     for node in nodes:
         if node.dtype not in INTEGERS[-2:]:
             raise Unsupported(f"indexing with {node.dtype}")
-    return Node("load", dtype, nodes, slot, scalar=not nodes)
+    return Node("load", dtype, nodes, slot, scalar)
 
 
 class Symbol:
-    """Stands for a tensor that depends on a mod's arguments."""
+    """Stands for a tensor that depends on a mod's arguments.
 
-    __slots__ = ("node", "trace")
+    Tensors that would share memory are one symbol, and an operation in place replaces its `node`.
+    """
+
+    __slots__ = ("is_view", "node", "trace")
     __array_ufunc__ = None  # a NumPy number on the left then leaves the operation to us
 
-    def __init__(self, trace: _Trace, node: Node) -> None:
+    def __init__(self, trace: _Trace, node: Node, is_view: bool = False) -> None:
         self.trace, self.node = trace, node
+        self.is_view = is_view  # of a captured tensor
 
     @property
     def dtype(self) -> torch.dtype:
@@ -98,38 +137,48 @@ class Symbol:
         return self.trace.device
 
     def to(self, *args: Any, **kwargs: Any) -> "Symbol":
-        for value in (*args, *kwargs.values()):
-            if isinstance(dtype := getattr(value, "dtype", value), torch.dtype):
-                return self.trace.call(Tensor.to, self, dtype)
-        return self
+        return self._convert(Tensor.to, *args, **kwargs)
 
-    type = type_as = to
+    def type_as(self, other: Any) -> "Symbol":
+        return self._convert(Tensor.type_as, other)
 
-    def where(self, condition: Any, other: Any) -> "Symbol":
-        return self.trace.call(torch.where, condition, self, other)
+    def _convert(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> "Symbol":
+        """A device changes no value, and of a tensor to imitate, only the dtype matters."""
+        if args and type(args[0]) in (str, int, torch.device):
+            if type(args[0]) is str:
+                torch.device(args[0])  # raises if the string names something else, such as a dtype
+            args = "cpu", *args[1:]
+        elif args and isinstance(args[0], Tensor):
+            function, args = Tensor.to, (args[0].dtype, *args[1:])
+        return self.trace.call(function, self, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
         if not callable(method := getattr(Tensor, name)):
             raise Unsupported(f"an argument's {name}")
-        name_of(method)
+        check_known(method)
         return partial(self.trace.call, method, self)
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        if name == "__getitem__":
+        kwargs = kwargs or {}
+        if function is Tensor.__getitem__:
             return _trace_among(args[1]).index(*args)
-        if name in ("to", "type_as"):
-            return args[0].to(args[1].dtype)
-        name_of(function)
-        trace = _trace_among((*args, *kwargs.values()))
-        if function is Tensor.where:
-            return Symbol(trace, trace.operand(args[0])).where(*args[1:], **kwargs)
-        return trace.call(function, *args, **kwargs)
+        if function in _CONVERSIONS:  # of a captured tensor, to be like a symbol
+            return function(*map(_like, args), **{key: _like(x) for key, x in kwargs.items()})
+        if function is Tensor.__setitem__:
+            raise Unsupported(WRITE)
+        check_known(function)
+        return _trace_among((*args, *kwargs.values())).call(function, *args, **kwargs)
+
+
+def _like(value: Any) -> Any:
+    if type(value) is not Symbol:
+        return value
+    return torch.empty(0, dtype=value.dtype, device=value.device)
 
 
 def _trace_among(values: Any) -> _Trace:
@@ -154,7 +203,9 @@ def _refusal(what: str) -> Callable[..., NoReturn]:
 
 _BINARY = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul"
 for _name in _BINARY.split():
-    setattr(Symbol, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), reflected=True))
+    # PyTorch computes `3 * x` as `x * 3`, which in 16 bits is not the same.
+    setattr(Symbol, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), _name != "mul"))
+    setattr(Symbol, f"__i{_name}__", _operator(getattr(operator, f"__i{_name}__")))
 for _name in f"{_BINARY} lt le gt ge eq ne neg pos abs invert".split():
     setattr(Symbol, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
 for _name, _what in {
@@ -165,6 +216,8 @@ for _name, _what in {
     "getitem": "indexing of an argument, or of a value computed from one",
     "setitem": "assignment to elements",
     "round": "round",
+    "copy": "copy.copy (write clone)",
+    "deepcopy": "copy.deepcopy (write clone)",
 }.items():
     setattr(Symbol, f"__{_name}__", _refusal(_what))
 
@@ -184,13 +237,26 @@ def trace(mod: Callable[..., Any], scores: bool, device: torch.device) -> Traced
     state = _Trace(device)
     inputs = (SCORE, *INDICES) if scores else INDICES
     try:
-        result = state.operand(mod(*[Symbol(state, node) for node in inputs]))
-    except (TypeError, RuntimeError) as error:
+        with NoSideEffects(state.tensors):
+            result = mod(*[Symbol(state, node) for node in inputs])
+    except (TypeError, RuntimeError, AttributeError) as error:
         # NumPy, and PyTorch's constructors, do not ask the symbol what to do.
         if Symbol.__name__ not in str(error):
             raise
         raise Unsupported(f"a function that needs a real tensor ({error})") from error
-    if not isinstance(result, Node | int | float):
+    if not isinstance(result, Symbol | Tensor | int | float | np.generic | np.ndarray):
         name = "score_mod" if scores else "mask_mod"
         raise TypeError(f"{name} must return a tensor, got {type(result).__name__}")
+    result = state.operand(result.item() if isinstance(result, np.generic) else result)
     return Traced(_as_result(result, scores), tuple(state.tensors))
+
+
+def trace_or_refuse(role: str, mod: Callable[..., Any], device: torch.device) -> Traced:
+    """Returns the graph of a "mask_mod" or a "score_mod", or raises the error that a user sees."""
+    try:
+        return trace(mod, role == "score_mod", device)
+    except Unsupported as what:
+        raise UncompilableModError(
+            f"{role} {name_of(mod)} uses {what}, which does not compile into a kernel; "
+            'use backend="torch", or write the mod as a @triton.jit function'
+        ) from what

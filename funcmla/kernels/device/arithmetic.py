@@ -9,12 +9,16 @@ __all__ = [
     "div",
     "floor_divide",
     "left_shift",
+    "log1p",
     "offset",
+    "power",
     "quick_tanh",
     "read",
     "remainder",
     "right_shift",
     "tanh",
+    "truncate",
+    "unfused",
 ]
 
 
@@ -59,20 +63,44 @@ def div(a, b):
 
 
 @triton.jit
-def remainder(a, b):
-    """Returns the remainder of `a / b`, with the divisor's sign."""
+def unfused(x):
+    """Returns `x`, in a form that a GPU cannot fuse into a sum before it is rounded."""
+    return tl.where(x == 0, x, x + 0.0)
+
+
+@triton.jit
+def truncate(x, TYPE: tl.constexpr):
+    """Returns a float as an integer. One that does not fit gives the least, as on an x86 CPU."""
+    LIMIT: tl.constexpr = 2.0 ** (TYPE.primitive_bitwidth - 1)
+    return tl.where(tl.abs(x) < LIMIT, x, -LIMIT).to(TYPE)
+
+
+@triton.jit
+def _leftover(a, b):
+    """Returns the remainder with the dividend's sign, and whether the divisor's sign differs."""
     if a.dtype == tl.float32:
         # A GPU's own goes through a quotient, which in float32 may round to the next integer.
-        truncated = (a.to(tl.float64) % b.to(tl.float64)).to(tl.float32)
+        left = (a.to(tl.float64) % b.to(tl.float64)).to(tl.float32)
     else:
-        truncated = a % b
-    return tl.where((truncated != 0) & ((truncated < 0) != (b < 0)), truncated + b, truncated)
+        left = a % b
+    return left, (left != 0) & ((left < 0) != (b < 0))
+
+
+@triton.jit
+def remainder(a, b):
+    """Returns the remainder of `a / b`, with the divisor's sign."""
+    left, opposed = _leftover(a, b)
+    return tl.where(opposed, left + b, left)
 
 
 @triton.jit
 def floor_divide(a, b):
     if a.dtype.is_floating():
-        return tl.floor((a - remainder(a, b)) / b + 0.5)
+        left, opposed = _leftover(a, b)
+        nearly = div(a - left, b) - opposed.to(a.dtype)
+        below, ratio = tl.floor(nearly), div(a, b)
+        whole = below + (nearly - below > 0.5).to(a.dtype)
+        return tl.where(b == 0, ratio, tl.where(nearly == 0, ratio * 0.0, whole))
     else:
         return a // b - ((a % b != 0) & ((a < 0) != (b < 0))).to(a.dtype)
 
@@ -90,11 +118,38 @@ def right_shift(a, b):
 
 
 @triton.jit
+def log1p(x):
+    # The quotient makes up for the rounding of the sum.
+    near = 1 + x
+    return tl.where((near == 1) | (x == float("inf")), x, tl.log(near) * (x / (near - 1)))
+
+
+@triton.jit
+def power(x, y):
+    """Returns `x ** y`, with the signs and the special values of C's `pow`."""
+    size = tl.exp2(y * tl.log2(tl.abs(x)))
+    if x.dtype == tl.float64:
+        # There is nothing wider to compute in, and a power such as 10 ** 3 must come out whole.
+        whole = tl.floor(size + 0.5)
+        size = tl.where(tl.abs(size - whole) < size * 2.0**-47, whole, size)
+    size = tl.where((y == 0) | (x == 1) | ((x == -1) & (y == y)), 1.0, size)
+    odd = y - 2 * tl.floor(y * 0.5) == 1
+    signed = tl.where(odd & ((x < 0) | (1 / x < 0)), size * -1.0, size)
+    return tl.where((x < 0) & (x > -float("inf")) & (tl.floor(y) != y), float("nan"), signed)
+
+
+@triton.jit
 def tanh(x):
     # Near 0 the exponential's error is not small beside x, and a soft cap would magnify it.
-    square = x * x
-    series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
-    return tl.where(square < 1 / 16, x + x * square * series, 1 - 2 / (tl.exp(2 * x) + 1))
+    square, grown = x * x, tl.exp(2 * x)
+    if x.dtype == tl.float64:
+        # The logarithm has the same error, so the two cancel.
+        gain = (grown - 1) * (2 * x / tl.log(grown))
+        small = tl.where(grown == 1, x, gain / (gain + 2))
+    else:
+        series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
+        small = x + x * square * series
+    return tl.where(square < 1 / 16, small, 1 - 2 / (grown + 1))
 
 
 @triton.jit
