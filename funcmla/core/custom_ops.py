@@ -1,7 +1,7 @@
 """Calls as single operators, for `torch.compile`.
 
 Traced code must not read a batch's host lengths or plan its chunks, or it would recompile for
-each. So an operator is given an expression's name and a host batch's handle, and looks both up.
+each. So an operator is given an expression's blueprint and a host batch's handle to look up.
 """
 
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from funcmla.core.batch import BY_HANDLE, Batch, base_of, device_batch, with_first_head
+from funcmla.core.blueprints import put_together
 from funcmla.core.cache import Cache
-from funcmla.core.expression_names import by_name
 from funcmla.core.lengths import DeviceLengths
 from funcmla.core.shard import Shard
 from funcmla.core.state import State, wide
@@ -83,27 +83,30 @@ def _attend(name: str, recording: bool, *arguments: Any) -> Any:
         out, lse = _call(name, *arguments)
     if out.requires_grad or lse.requires_grad:
         raise ValueError(
-            f"{by_name(name)} captures a tensor that requires a gradient, which "
+            f"{put_together(name, arguments[0])} captures a tensor that requires a gradient, which "
             "torch.compile cannot see; call it through torch.compiler.disable, or under "
             "torch.no_grad()"
         )
     return out, lse
 
 
-def _call(name: str, q: list[Tensor], weights: list[Tensor], *context: Any) -> Any:
-    expression = by_name(name)
+def _call(
+    name: str, held: list[Tensor], q: list[Tensor], weights: list[Tensor], *context: Any
+) -> Any:
+    expression = put_together(name, held)
     return contiguous(
         expression(from_list(q), *unflatten(*context), Weights(*weights) if weights else None)
     )
 
 
-def _attend_fake(name: str, _: bool, q: list[Tensor], weights: list[Tensor], *context: Any) -> Any:
+def _attend_fake(name: str, recording: bool, held: list[Tensor], *arguments: Any) -> Any:
+    q, weights, *context = arguments
     return fake_state(q[0], weights[1].shape[1] if weights else context[-1][0])
 
 
 ATTEND = define(
-    f"attend(str name, bool recording, Tensor[] q, Tensor[] weights, Tensor pages, {CONTEXT})"
-    " -> (Tensor, Tensor)",
+    "attend(str name, bool recording, Tensor[] held, Tensor[] q, Tensor[] weights, Tensor pages, "
+    f"{CONTEXT}) -> (Tensor, Tensor)",
     _attend,
     _attend_fake,
 )

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from funcmla.core import custom_ops, expression_names
-from funcmla.core.batch import Batch
+from funcmla.core import blueprints, custom_ops, expression_names
+from funcmla.core.batch import Batch, traced_on_host
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call, Queries
 from funcmla.core.primitives import ACTIVE, Primitives
@@ -29,10 +29,11 @@ class Expression(ABC):
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling():
-            self.__dict__["_named"] = expression_names.named(self)
+            expression_names.register(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(value for name, value in vars(self).items() if name != "_named")
+        added = expression_names.ATTRIBUTES
+        return type(self), tuple(value for name, value in vars(self).items() if name not in added)
 
     # Not a dataclass's own: PyTorch 2.11's compiler hashes an instance before its fields are set.
     def __eq__(self, other: object) -> bool:
@@ -54,12 +55,14 @@ class Expression(ABC):
                 custom_ops.as_list(q),
                 [] if weights is None else [weights.uk, weights.uv],
             )
-            tracked = is_tracked(*parts, *matrices, cache.pages, cache.scale)
-            if tracked or expression_names.is_built_around_a_tensor(self):
+            if is_tracked(*parts, *matrices, cache.pages, cache.scale):
                 return outside_the_graph(self, q, cache, batch, weights)
-            context = cache.pages, *custom_ops.flatten(cache, batch)
-            name, recording = expression_names.name_of(self), torch.is_grad_enabled()
-            return State(*custom_ops.ATTEND(name, recording, parts, matrices, *context))
+            all_on_gpu = cache.pages.is_cuda and not traced_on_host(batch)
+            name, held = blueprints.take_apart(self, all_on_gpu)
+            if name is None or is_tracked(*held):
+                return outside_the_graph(self, q, cache, batch, weights)
+            arguments = held, parts, matrices, cache.pages, *custom_ops.flatten(cache, batch)
+            return State(*custom_ops.ATTEND(name, torch.is_grad_enabled(), *arguments))
         return ACTIVE.get().evaluate(self, q, cache, batch, weights)
 
     def evaluate(self, ops: Primitives, call: Call) -> State:

@@ -1,33 +1,53 @@
-"""Names for expressions, by which an operator under `torch.compile` finds the one to run."""
+"""Names and handles for expressions, by which an operator under `torch.compile` finds one.
+
+A name is a constant of the graph. A handle is a CPU tensor, and so an input: one graph then serves
+every expression.
+"""
 
 import itertools
 import weakref
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
+
+from funcmla.core.groups import Group
+from funcmla.core.torch_modes import outliving_the_call
+
+# What `register` adds to an expression's fields.
+ATTRIBUTES = ("_named", "_handle")
 
 
 @dataclass(eq=False)
 class Named:
-    """Equal expressions share one, so that layers which each build their own share a graph."""
+    """Equal expressions share one, so that layers which each build their own share plans."""
 
     name: str
     expression: Any
+    fixed: bool  # it holds no tensor, and no function of the user's
 
 
 _by_value: weakref.WeakValueDictionary[Any, Named] = weakref.WeakValueDictionary()
 _by_name: weakref.WeakValueDictionary[str, Named] = weakref.WeakValueDictionary()
-_built_while_tracing: set[Named] = set()
+_by_handle: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def named(expression: Any) -> Named:
-    """Returns the expression's `Named`. The name is known for as long as that is kept."""
+def register(expression: Any) -> None:
+    """Gives an expression a name and a handle, which are known for as long as it is kept."""
+    found = _named(expression)
+    _by_handle[number := next(_numbers)] = expression
+    with outliving_the_call():
+        vars(expression).update(_named=found, _handle=torch.from_numpy(np.array([number])))
+
+
+def _named(expression: Any) -> Named:
     # The registry holds a twin, since the expression holds its `Named` and would never be freed.
     twin = object.__new__(type(expression))
     twin.__dict__.update(vars(expression))
-    fresh = Named(f"expression {next(_numbers)}", twin)
+    fresh = Named(f"expression {next(_numbers)}", twin, _is_fixed(twin))
     try:
         found = _by_value.setdefault(twin, fresh)
     except TypeError:  # it holds a function that cannot be hashed
@@ -35,57 +55,32 @@ def named(expression: Any) -> Named:
     return _by_name.setdefault(found.name, found)
 
 
+def _is_fixed(value: Any) -> bool:
+    if value is None or isinstance(value, int | float | str | Group):
+        return True
+    if type(value) is tuple:
+        return all(map(_is_fixed, value))
+    if not is_ours(value):
+        return False
+    if hasattr(value, "_named"):
+        return bool(value._named.fixed)
+    parts = fields(value) if is_dataclass(value) else ()
+    return all(_is_fixed(getattr(value, part.name)) for part in parts)
+
+
+def is_ours(value: Any) -> bool:
+    """Returns whether it is one of the library's functions, or an instance of one of its classes."""
+    return str(getattr(value, "__module__", "")).startswith("funcmla.")
+
+
 def identity(expression: Any) -> Named:
     """Returns what equal expressions share. It hashes faster than they do, and always can."""
-    return getattr(expression, "_named", None) or named(expression)
+    return getattr(expression, "_named", None) or _named(expression)
 
 
 def by_name(name: str) -> Any:
     return _by_name[name].expression
 
 
-def name_of(expression: Any) -> str:
-    if hasattr(expression, "_named"):
-        name: str = expression._named.name
-        return name
-    return _name_for_good(_blueprint(expression))
-
-
-def is_built_around_a_tensor(expression: Any) -> bool:
-    """Returns whether traced code built it from a tensor, which a name would keep for good."""
-    return not hasattr(expression, "_named") and _has_tensor(_blueprint(expression))
-
-
-def _has_tensor(blueprint: Any) -> bool:
-    if type(blueprint) is tuple:
-        return any(_has_tensor(part) for part in blueprint[1:])
-    return isinstance(blueprint, Tensor)
-
-
-def _blueprint(value: Any) -> Any:
-    """Returns a constructor and its arguments' blueprints.
-
-    An expression that is built inside traced code does not exist yet, but its parts do.
-    """
-    if type(value) is tuple:
-        return _as_tuple, *[_blueprint(item) for item in value]
-    if not hasattr(value, "__dataclass_fields__"):
-        return value
-    return type(value), *[_blueprint(getattr(value, field.name)) for field in fields(value)]
-
-
-def _as_tuple(*items: Any) -> tuple[Any, ...]:
-    return items
-
-
-def _build(blueprint: Any) -> Any:
-    return blueprint[0](*map(_build, blueprint[1:])) if type(blueprint) is tuple else blueprint
-
-
-def _name_for_good(blueprint: Any) -> str:
-    _built_while_tracing.add(found := named(_build(blueprint)))
-    return found.name
-
-
-# What `torch.compiler.assume_constant_result` sets; calling that would import the compiler.
-_name_for_good._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def by_handle(handle: Tensor) -> Any:
+    return _by_handle[int(handle)]

@@ -10,6 +10,7 @@ from einops import einsum, rearrange
 from torch import Tensor
 
 from funcmla.core.state import State, softmax, wide
+from funcmla.core.torch_modes import is_tracked, is_vmapped
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -37,9 +38,9 @@ def name_of(function: object) -> str:
 
 
 def apply_mod(role: str, mod: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-    """Returns a mod's result as a tensor on its arguments' device."""
+    """Returns a mod's result as a tensor on its arguments' device. No argument is changed."""
     try:
-        result = torch.as_tensor(mod(*arguments), device=arguments[-1].device)
+        result = torch.as_tensor(_on_copies(mod, arguments), device=arguments[-1].device)
     except RuntimeError as error:
         if not str(error).startswith("Boolean value of Tensor"):
             raise
@@ -50,6 +51,16 @@ def apply_mod(role: str, mod: Callable[..., Tensor], *arguments: Tensor) -> Tens
     if role == "mask_mod" and result.dtype != torch.bool:
         raise TypeError(f"mask_mod must return booleans, got {result.dtype}")
     return result
+
+
+def _on_copies(mod: Callable[..., Tensor], arguments: tuple[Tensor, ...]) -> Tensor:
+    try:
+        return mod(*[x.clone() for x in arguments])
+    except RuntimeError as error:
+        if "match the broadcast shape" not in str(error):
+            raise
+    # An operator in place, as in `k_pos -= q_pos`, needs an element for every query and key.
+    return mod(*[x.clone() for x in torch.broadcast_tensors(*arguments)])
 
 
 def is_device_function(mod: object) -> bool:
@@ -133,8 +144,34 @@ def _masked(scoring: Scoring, scores: Tensor, places: Places) -> Tensor:
         if scoring.mask_mod is not None:
             visible = visible & apply_mod("mask_mod", scoring.mask_mod, *indices)
         if scoring.score_mod is not None:
-            # The mod's slope may be infinite at a hidden key, and zero times that is NaN.
-            scores = torch.where(visible, scores, scores.detach())
-            changed = apply_mod("score_mod", scoring.score_mod, scores, *indices)
-            scores = changed.to(scores.dtype).expand(scores.shape)
+            scores = _rescored(scoring.score_mod, scores, indices, visible)
     return scores.masked_fill(~visible, -math.inf)
+
+
+def _rescored(
+    mod: Callable[..., Tensor], scores: Tensor, indices: tuple[Tensor, ...], visible: Tensor
+) -> Tensor:
+    """Returns the mod's scores, which at hidden keys are arbitrary and reach no gradient.
+
+    The mod's slope may be infinite at a hidden key, and zero times that is NaN.
+    """
+    changed = apply_mod("score_mod", mod, scores.detach(), *indices)
+    if is_tracked(changed) and scores.numel():
+        # A captured tensor's gradient cannot be masked, so a visible pair stands in for the hidden.
+        visible = visible.expand(scores.shape)
+        first, (_, heads, keys) = visible.flatten().byte().argmax()[None], scores.shape
+        pair = first // (heads * keys), first // keys % heads, first % keys
+        given = torch.broadcast_tensors(scores, *indices)
+        arguments = [torch.where(visible, x, x[pair]) for x in given]
+        if _is_known_to_be_blind(visible):
+            return scores + apply_mod("score_mod", mod, *[x[:0] for x in arguments]).sum()
+        changed = apply_mod("score_mod", mod, *arguments)
+    elif is_tracked(scores):
+        shielded = torch.where(visible, scores, scores.detach())
+        changed = apply_mod("score_mod", mod, shielded, *indices)
+    return changed.to(scores.dtype).expand(scores.shape)
+
+
+def _is_known_to_be_blind(visible: Tensor) -> bool:
+    capturing = visible.is_cuda and torch.cuda.is_current_stream_capturing()
+    return not (capturing or is_vmapped(visible) or visible.any())

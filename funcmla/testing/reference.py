@@ -40,15 +40,29 @@ def oracle(
         k_pos = torch.arange(len(rows), device=device)[None, None, :]
         q_pos = torch.arange(len(rows) - len(query), len(rows), device=device)[None, :, None]
         indices = torch.full_like(head[:1], request), head, q_pos, k_pos
-        if score_mod is not None:
-            scores = torch.zeros_like(scores) + score_mod(scores, *indices)
+        visible = (k_pos <= q_pos) | (not causal)
         if mask_mod is not None:
-            scores = torch.where(mask_mod(*indices), scores, -math.inf)
-        if causal:
-            scores = torch.where(k_pos <= q_pos, scores, -math.inf)
+            visible = visible & _call(mask_mod, *indices)
+        if score_mod is not None:
+            changed = torch.zeros_like(scores) + _call(score_mod, scores, *indices)
+            if changed.requires_grad:
+                # Only the visible pairs may be in the graph, since zero times NaN is NaN.
+                pairs = visible.expand(scores.shape).nonzero(as_tuple=True)
+                seen = [x.expand(scores.shape)[pairs] for x in (scores, *indices)]
+                changed = scores.index_put(pairs, torch.zeros_like(seen[0]) + score_mod(*seen))
+            scores = changed
+        scores = torch.where(visible, scores, -math.inf)
 
         blind = scores.isneginf().all(-1, keepdim=True)
         scores = torch.where(blind, 0.0, scores)
         outs.append(torch.where(blind, 0.0, scores.softmax(-1) @ value).transpose(0, 1))
         lses.append(torch.where(blind[..., 0], -math.inf, scores.logsumexp(-1)).T)
     return torch.cat(outs), torch.cat(lses)
+
+
+def _call(mod: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+    """Calls a mod on copies, which are of full size if its operators in place need that."""
+    try:
+        return mod(*[x.clone() for x in arguments])
+    except RuntimeError:
+        return mod(*[x.clone() for x in torch.broadcast_tensors(*arguments)])
