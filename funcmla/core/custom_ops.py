@@ -72,41 +72,38 @@ def fake_state(like: Tensor, value: int) -> tuple[Tensor, Tensor]:
     return like.new_empty((*rows, value)), like.new_empty(rows, dtype=wide(like.dtype))
 
 
-def _attend(name: str, recording: bool, *arguments: Any) -> Any:
+def _attend(name: str, recording: bool, held: list[Tensor], integers: list[int], *rest: Any) -> Any:
     """`recording` is whether gradients were enabled in the traced code."""
     if not recording:
-        return _call(name, *arguments)
+        return _call(put_together(name, held, integers), *rest)
     # No argument needs a gradient, or the graph would have broken. So a result that needs one has
     # it from a tensor that the graph does not know of.
-    arguments = tree_map_only(Tensor, Tensor.detach, arguments)
+    held, rest = tree_map_only(Tensor, Tensor.detach, (held, rest))
+    expression = put_together(name, held, integers)
     with with_autograd():
-        out, lse = _call(name, *arguments)
+        out, lse = _call(expression, *rest)
     if out.requires_grad or lse.requires_grad:
         raise ValueError(
-            f"{put_together(name, arguments[0])} captures a tensor that requires a gradient, which "
-            "torch.compile cannot see; call it through torch.compiler.disable, or under "
-            "torch.no_grad()"
+            f"{expression} captures a tensor that requires a gradient, which torch.compile "
+            "cannot see; call it through torch.compiler.disable, or under torch.no_grad()"
         )
     return out, lse
 
 
-def _call(
-    name: str, held: list[Tensor], q: list[Tensor], weights: list[Tensor], *context: Any
-) -> Any:
-    expression = put_together(name, held)
+def _call(expression: Any, q: list[Tensor], weights: list[Tensor], *context: Any) -> Any:
     return contiguous(
         expression(from_list(q), *unflatten(*context), Weights(*weights) if weights else None)
     )
 
 
-def _attend_fake(name: str, recording: bool, held: list[Tensor], *arguments: Any) -> Any:
-    q, weights, *context = arguments
+def _attend_fake(name: str, recording: bool, held: Any, integers: Any, *rest: Any) -> Any:
+    q, weights, *context = rest
     return fake_state(q[0], weights[1].shape[1] if weights else context[-1][0])
 
 
 ATTEND = define(
-    "attend(str name, bool recording, Tensor[] held, Tensor[] q, Tensor[] weights, Tensor pages, "
-    f"{CONTEXT}) -> (Tensor, Tensor)",
+    "attend(str name, bool recording, Tensor[] held, SymInt[] integers, Tensor[] q, "
+    f"Tensor[] weights, Tensor pages, {CONTEXT}) -> (Tensor, Tensor)",
     _attend,
     _attend_fake,
 )

@@ -32,8 +32,7 @@ class Expression(ABC):
             expression_names.register(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        added = expression_names.ATTRIBUTES
-        return type(self), tuple(value for name, value in vars(self).items() if name not in added)
+        return type(self), tuple(value for name, value in vars(self).items() if name[0] != "_")
 
     # Not a dataclass's own: PyTorch 2.11's compiler hashes an instance before its fields are set.
     def __eq__(self, other: object) -> bool:
@@ -58,10 +57,11 @@ class Expression(ABC):
             if is_tracked(*parts, *matrices, cache.pages, cache.scale):
                 return outside_the_graph(self, q, cache, batch, weights)
             all_on_gpu = cache.pages.is_cuda and not traced_on_host(batch)
-            name, held = blueprints.take_apart(self, all_on_gpu)
-            if name is None or is_tracked(*held):
+            name, held, integers = blueprints.take_apart(self, all_on_gpu)
+            if is_tracked(*held):
                 return outside_the_graph(self, q, cache, batch, weights)
-            arguments = held, parts, matrices, cache.pages, *custom_ops.flatten(cache, batch)
+            context = cache.pages, *custom_ops.flatten(cache, batch)
+            arguments = held, integers, parts, matrices, *context
             return State(*custom_ops.ATTEND(name, torch.is_grad_enabled(), *arguments))
         return ACTIVE.get().evaluate(self, q, cache, batch, weights)
 

@@ -16,9 +16,6 @@ from torch import Tensor
 from funcmla.core.groups import Group
 from funcmla.core.torch_modes import outliving_the_call
 
-# What `register` adds to an expression's fields.
-ATTRIBUTES = ("_named", "_handle")
-
 
 @dataclass(eq=False)
 class Named:
@@ -60,17 +57,12 @@ def _is_fixed(value: Any) -> bool:
         return True
     if type(value) is tuple:
         return all(map(_is_fixed, value))
-    if not is_ours(value):
+    if not str(getattr(value, "__module__", "")).startswith("funcmla."):
         return False
     if hasattr(value, "_named"):
         return bool(value._named.fixed)
     parts = fields(value) if is_dataclass(value) else ()
     return all(_is_fixed(getattr(value, part.name)) for part in parts)
-
-
-def is_ours(value: Any) -> bool:
-    """Returns whether it is one of the library's functions, or an instance of one of its classes."""
-    return str(getattr(value, "__module__", "")).startswith("funcmla.")
 
 
 def identity(expression: Any) -> Named:
