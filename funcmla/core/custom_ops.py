@@ -1,7 +1,7 @@
 """Calls as single operators, for `torch.compile`.
 
 Traced code must not read a batch's host lengths or plan its chunks, or it would recompile for
-each. So an operator is given an expression's name and a host batch's handle, and looks both up.
+each. So an operator is given an expression's blueprint and a host batch's handle to look up.
 """
 
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from funcmla.core.batch import BY_HANDLE, Batch, base_of, device_batch, with_first_head
+from funcmla.core.blueprints import put_together
 from funcmla.core.cache import Cache
-from funcmla.core.expression_names import by_name
 from funcmla.core.lengths import DeviceLengths
 from funcmla.core.shard import Shard
 from funcmla.core.state import State, wide
@@ -72,38 +72,38 @@ def fake_state(like: Tensor, value: int) -> tuple[Tensor, Tensor]:
     return like.new_empty((*rows, value)), like.new_empty(rows, dtype=wide(like.dtype))
 
 
-def _attend(name: str, recording: bool, *arguments: Any) -> Any:
+def _attend(name: str, recording: bool, held: list[Tensor], integers: list[int], *rest: Any) -> Any:
     """`recording` is whether gradients were enabled in the traced code."""
     if not recording:
-        return _call(name, *arguments)
+        return _call(put_together(name, held, integers), *rest)
     # No argument needs a gradient, or the graph would have broken. So a result that needs one has
     # it from a tensor that the graph does not know of.
-    arguments = tree_map_only(Tensor, Tensor.detach, arguments)
+    held, rest = tree_map_only(Tensor, Tensor.detach, (held, rest))
+    expression = put_together(name, held, integers)
     with with_autograd():
-        out, lse = _call(name, *arguments)
+        out, lse = _call(expression, *rest)
     if out.requires_grad or lse.requires_grad:
         raise ValueError(
-            f"{by_name(name)} captures a tensor that requires a gradient, which "
-            "torch.compile cannot see; call it through torch.compiler.disable, or under "
-            "torch.no_grad()"
+            f"{expression} captures a tensor that requires a gradient, which torch.compile "
+            "cannot see; call it through torch.compiler.disable, or under torch.no_grad()"
         )
     return out, lse
 
 
-def _call(name: str, q: list[Tensor], weights: list[Tensor], *context: Any) -> Any:
-    expression = by_name(name)
+def _call(expression: Any, q: list[Tensor], weights: list[Tensor], *context: Any) -> Any:
     return contiguous(
         expression(from_list(q), *unflatten(*context), Weights(*weights) if weights else None)
     )
 
 
-def _attend_fake(name: str, _: bool, q: list[Tensor], weights: list[Tensor], *context: Any) -> Any:
+def _attend_fake(name: str, recording: bool, held: Any, integers: Any, *rest: Any) -> Any:
+    q, weights, *context = rest
     return fake_state(q[0], weights[1].shape[1] if weights else context[-1][0])
 
 
 ATTEND = define(
-    f"attend(str name, bool recording, Tensor[] q, Tensor[] weights, Tensor pages, {CONTEXT})"
-    " -> (Tensor, Tensor)",
+    "attend(str name, bool recording, Tensor[] held, SymInt[] integers, Tensor[] q, "
+    f"Tensor[] weights, Tensor pages, {CONTEXT}) -> (Tensor, Tensor)",
     _attend,
     _attend_fake,
 )
