@@ -85,14 +85,18 @@ class Program:
             self._grow([INDEXING] * 4 + [IN_PLACE], 10)
         else:
             for index in "qk":
-                self._add(f"v{len(self.exact)} = {self.random.choice(DTYPES)}s[{index}]", self.exact)
+                self._add(
+                    f"v{len(self.exact)} = {self.random.choice(DTYPES)}s[{index}]", self.exact
+                )
             self._grow([EXACT] * 3 + [IN_PLACE], 14)
             self._grow([APPROXIMATE], 3)
         self._grow(["{a} {less} {x}"], 1)
 
     def __str__(self):
         names = ", ".join(self.exact + self.approximate)
-        return "\n    ".join(["def values(s, request, head, q, k):", *self.lines, f"return {names}"])
+        return "\n    ".join(
+            ["def values(s, request, head, q, k):", *self.lines, f"return {names}"]
+        )
 
     def on(self, device):
         """Returns a function of a score mod's arguments. It returns the exact values, the last of
@@ -151,7 +155,12 @@ class _OnlyWhatIsDefined(torch.overrides.TorchFunctionMode):
             if undefined.any():
                 raise RuntimeError("the quotient does not fit")
         result = func(*args, **kwargs)
-        if platform.machine() not in ("x86_64", "AMD64") and name in ("to", "type", "type_as", "long"):
+        if platform.machine() not in ("x86_64", "AMD64") and name in (
+            "to",
+            "type",
+            "type_as",
+            "long",
+        ):
             if args[0].is_floating_point() and not ((result - args[0]).abs() < 1).all():
                 raise RuntimeError("the float does not fit")
         return result

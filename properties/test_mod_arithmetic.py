@@ -73,10 +73,14 @@ def test_a_random_mod_equals_pytorchs(device, seed):
     wide = [torch.float64 if value.is_floating_point() else torch.int64 for value in expected]
     source = source_of(nodes, nvidia=ON_GPU and not torch.version.hip)
     found = launch(_evaluate, source, wide, tensors, device, scores=arguments()[0].to(device))
-    for name, ours, theirs in zip(program.exact + program.approximate, found, expected, strict=True):
+    for name, ours, theirs in zip(
+        program.exact + program.approximate, found, expected, strict=True
+    ):
         close = 0 if name in program.exact else TOLERANCES.get(theirs.dtype, 0)
         options = {"rtol": close, "atol": close, "equal_nan": True}
-        torch.testing.assert_close(ours, theirs.to(ours.dtype), **options, msg=f"{name}: {{}}".format)
+        torch.testing.assert_close(
+            ours, theirs.to(ours.dtype), **options, msg=f"{name}: {{}}".format
+        )
 
     masks = [pair for pair in zip(nodes, expected, strict=True) if pair[1].dtype == torch.bool]
     for node, shown in masks[-1 if ON_GPU else 0 :]:

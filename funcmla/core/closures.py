@@ -66,7 +66,7 @@ def _look(context: Any) -> None:
         is_object = isinstance(record, variables.UserDefinedObjectVariable)
         keep = record.value if is_object else record.as_python_constant()
         if is_object and (
-            is_dataclass(keep) or record in tracer.output.side_effects and _is_new(record)
+            is_dataclass(keep) or (record in tracer.output.side_effects and _is_new(record))
         ):
             return
         if isinstance(record, variables.UserFunctionVariable) and _can_be_copied(keep):
