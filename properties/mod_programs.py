@@ -11,6 +11,7 @@ from random import Random
 import torch
 
 SIDE = 16  # queries and keys; a multiple of any vector's width, as PyTorch's tails round otherwise
+ON_X86 = platform.machine() in ("x86_64", "AMD64")
 INTEGERS = ["uint8", "int8", "int16", "int32", "int64"]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 DTYPES = ["bool", *INTEGERS, *FLOATS]
@@ -19,15 +20,15 @@ WHOLE += [2**24 + 1, 2**30, 2**31 - 1, 2**31, -(2**31), 2**40 + 1, 2**63 - 1, -(
 REAL = [0.0, -0.0, 0.1, -0.3, 0.5, 1.0, -1.0, 2.5, -7.0, 1 / 3, 25.0, 1e-3, 65520.0, 1e10, -3e38]
 REAL += [1e300, math.inf, -math.inf, math.nan]
 
-# `a`, `b` and `c` are earlier values, `x` may also be a number or a 0-d tensor, `n` is a number, `i`
-# is a small integer, `t` is a dtype and `o` is an operator. Adding False drops the sign of a zero,
-# where PyTorch itself does not settle it.
+# `a`, `b` and `c` are earlier values, `x` may also be a number or a 0-d tensor, `n` is a number,
+# `i` is a small integer, `t` is a dtype and `o` is an operator. Adding False drops the sign of a
+# zero, where PyTorch itself does not settle it.
 EXACT = """
     {a} {o} {x}; {a} {o} {x}; {a} {o} {b}; {x} {o} {a}; {a} {o} {i}; {a} {less} {x}; {x} {less} {a}
     {a} // {x}; {x} // {a}; {a} % {x} + False; {x} % {a} + False
     torch.div({a}, {x}, rounding_mode='floor'); torch.div({x}, {a}); torch.mul({x}, {a})
-    torch.add({a}, {x}, alpha={i}); {a}.sub({b}, alpha={i})
-    -{a}; +{a}; ~{a}; abs({a}); {a}.square(); {a} ** 3; {a} ** -1; {a} ** -2; {a} ** 0; 2 ** {a}.long()
+    torch.add({a}, {x}, alpha={i}); {a}.sub({b}, alpha={i}); 2 ** {a}.long()
+    -{a}; +{a}; ~{a}; abs({a}); {a}.square(); {a} ** 3; {a} ** -1; {a} ** -2; {a} ** 0
     {a}.to({t}); {a}.to({t}); {a}.to({t}, copy=True); {a}.type({t}); {a}.type_as({b}); {a}.to({b})
     {a}.to(int); {a}.to(float); {a}.to(bool); {a}.to({b}.device, dtype={t})
     {a}; {a}.clone(); {a}.detach(); torch.full_like({a}, {n}); torch.ones_like({a}, dtype={t})
@@ -43,13 +44,14 @@ IN_PLACE = """
 # Their last bits are not settled, so nothing is computed from them.
 APPROXIMATE = """
     {a}.exp(); {a}.exp2(); {a}.log(); {a}.log2(); {a}.log1p(); {a}.tanh(); {a}.sigmoid(); {a}.sin()
-    {a}.cos(); {a}.sqrt(); {a}.rsqrt(); {a} ** 0.5; {a} ** -0.5; {a} ** {n}; {a} ** 5.0; {n} ** ({a} * 1.0)
+    {a}.cos(); {a}.sqrt(); {a}.rsqrt(); {a} ** 0.5; {a} ** -0.5; {a} ** {n}
+    {a} ** 5.0; {n} ** ({a} * 1.0)
     s * {i}; s / {i}; -s; s.sigmoid(); s.log1p(); s.rsqrt(); s ** 1.5; s ** -3; s.tanh(); s.cos()
 """
 # Bounds can follow these.
 INDEXING = """
-    {a} + {b}; {a} - {b}; {a} * {i}; {a} * {b}; {a} + {n}; {a} // {i}; {a} % {i}; {a} >> {i}; abs({a})
-    {a}.to({t}); {a} {less} {i}; {a} {less} {b}; {a} & {b}; ~{a}; {a}.relu() + False
+    {a} + {b}; {a} - {b}; {a} * {i}; {a} * {b}; {a} + {n}; {a} // {i}; {a} % {i}; {a} >> {i}
+    abs({a}); {a}.to({t}); {a} {less} {i}; {a} {less} {b}; {a} & {b}; ~{a}; {a}.relu() + False
     torch.where({a} {less} {i}, {b}, {c}); {a} - {table}[request]; {a} // {table}[request]
 """
 OPERATORS = ["+", "-", "*", "*", "/", "/", "&", "|", "^", "<<", ">>"]
@@ -155,12 +157,7 @@ class _OnlyWhatIsDefined(torch.overrides.TorchFunctionMode):
             if undefined.any():
                 raise RuntimeError("the quotient does not fit")
         result = func(*args, **kwargs)
-        if platform.machine() not in ("x86_64", "AMD64") and name in (
-            "to",
-            "type",
-            "type_as",
-            "long",
-        ):
-            if args[0].is_floating_point() and not ((result - args[0]).abs() < 1).all():
-                raise RuntimeError("the float does not fit")
+        converts = name in ("to", "type", "type_as", "long") and args[0].is_floating_point()
+        if converts and not ON_X86 and not ((result - args[0]).abs() < 1).all():
+            raise RuntimeError("the float does not fit")
         return result

@@ -26,7 +26,7 @@ def _evaluate(outs, scores, tensors, MOD: tl.constexpr, SIDE: tl.constexpr):
 
 @triton.jit
 def _bound(outs, tensors, MOD: tl.constexpr, SIDE: tl.constexpr):
-    """Bounds the mask over blocks of two queries and four keys, which the grid's edge cuts short."""
+    """Bounds the mask over blocks of two queries and four keys, cut short at the grid's edge."""
     q, k, zero = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :], tl.program_id(0)
     queries, keys = (q, tl.minimum(q + 1, SIDE - 1)), (k, tl.minimum(k + 3, SIDE - 1))
     every, some = MOD(tensors, zero + 2, (zero + 1, zero + 1), queries, keys)

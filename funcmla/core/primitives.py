@@ -14,6 +14,7 @@ from torch import Tensor
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call, Queries, checked_call
+from funcmla.core.extremes import try_extremes
 from funcmla.core.groups import Group
 from funcmla.core.paging import Gathered, read_rows, write_rows
 from funcmla.core.ragged import attend_batch, attend_varlen, without_unseen
@@ -48,6 +49,8 @@ class Primitives:
                     "and this call runs in PyTorch; use jit or mla on a GPU, without gradients or "
                     "float64, or write the mod in PyTorch"
                 )
+        if scoring.has_mods and (call.batch.shard.world > 1 or call.batch.first_head):
+            try_extremes(scoring, call)
 
     def in_sight(self, scoring: Scoring, call: Call) -> Call:
         """Returns the call, less any keys that this interpreter can tell the mask hides."""

@@ -117,14 +117,14 @@ def test_bounds_are_sound_and_often_decisive(device):
 @pytest.mark.parametrize(
     ("expression", "named"),
     [
-        ("torch.sin(s)", "sin"),
-        ("s.sigmoid()", "sigmoid"),
+        ("torch.tan(s)", "tan"),
+        ("s.erf()", "erf"),
         ("torch.nn.functional.softplus(s)", "softplus"),
         ("s - s.max()", "max with those arguments"),
         ("s - s.max(-1).values", "max"),
         ("s.cumsum(-1)", "cumsum"),
         ("s @ s", "matmul"),
-        ("s.add_(1)", "add_"),
+        ("table[0, 0].add_(s)", "write to a captured"),
         ("torch.stack([s, s])[0]", "stack"),
         ("s + torch.rand_like(s)", "rand_like"),
         ("s if q > k else -s", "Python's if"),

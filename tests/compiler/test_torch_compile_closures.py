@@ -1,4 +1,4 @@
-"""Under `torch.compile`, each call uses its own functions and values, and new ones share a graph."""
+"""Under `torch.compile`, a call uses its own functions and values, and new ones share a graph."""
 
 import functools
 import gc

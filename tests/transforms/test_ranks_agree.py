@@ -41,6 +41,28 @@ def test_all_refuse_a_table_that_fails_only_the_first_rank(build, table):
     assert len(set(refusals(call))) == 1
 
 
+@pytest.mark.parametrize("move", ["states", "keys"])
+@pytest.mark.parametrize(
+    "mod",
+    [
+        fm.alibi(torch.ones(3)),
+        lambda s, request, head, q_pos, k_pos: s + torch.zeros(89)[k_pos],
+        lambda s, request, head, q_pos, k_pos: s + torch.zeros(89)[q_pos - k_pos],
+    ],
+    ids=["head", "key", "distance"],
+)
+def test_all_refuse_a_captured_tensor_that_is_too_short_for_one_rank(mod, move):
+    q, cache, batch, _ = replace(CASE, absorbed=True).inputs()
+    shards = fm.testing.shard_cache(cache, batch, 2)
+
+    def one_rank(group):
+        f = fm.dcp(fm.attention(1.0, score_mod=mod), group, move=move, heads="sharded")
+        with pytest.raises(IndexError):
+            f(q.chunk(2, 1)[group.rank()], *shards[group.rank()])
+
+    simulate_ranks(2, one_rank)
+
+
 def test_verify_ranks_equals_its_function():
     values = CASE.values()
     for heads in ("replicated", "sharded"):
