@@ -9,6 +9,7 @@ function it compares only the code. So each part is either read in full, or pinn
 """
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
@@ -62,8 +63,8 @@ class _Parts:
             return self._call(_partial, value.func, value.args, value.keywords)
         if type(value) in (tuple, list, set, frozenset):
             return self._call(_collection, type(value), *value)
-        if type(value) is dict:
-            return self._call(_collection, dict, *value.items())
+        if type(value) in (dict, OrderedDict):
+            return self._call(_collection, type(value), *value.items())
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return self._call(type(value), *value)
         return self._object(value)
@@ -91,7 +92,7 @@ class _Parts:
         kind = type(value)
         if kind.__module__.startswith("funcmla.") and hasattr(kind, "__dataclass_fields__"):
             return self._call(kind, *[getattr(value, field.name) for field in fields(value)])
-        names = kind.__slots__ if getattr(kind, "__slots__", ()) else list(value.__dict__)
+        names = closures.attribute_names(value)
         return self._call(_instance, kind, *[(name, getattr(value, name)) for name in names])
 
 

@@ -37,6 +37,16 @@ def open_up(value: Any) -> tuple[int | None, Any]:
     return key, parts
 
 
+def attribute_names(value: Any) -> list[str]:
+    """Returns those of an object in traced code, where `__dict__` lacks the ones set there."""
+    from torch._dynamo.comptime import comptime
+
+    names: tuple[str, ...] = ()
+    comptime(_look_at_attributes)
+    older = getattr(type(value), "__slots__", ()) or list(value.__dict__)
+    return [*older, *[name for name in names if name not in older]]
+
+
 def pinned(key: int) -> Any:
     return _kept[key]
 
@@ -65,9 +75,7 @@ def _look(context: Any) -> None:
     else:
         is_object = isinstance(record, variables.UserDefinedObjectVariable)
         keep = record.value if is_object else record.as_python_constant()
-        if is_object and (
-            is_dataclass(keep) or (record in tracer.output.side_effects and _is_new(record))
-        ):
+        if is_object and (is_dataclass(keep) or _is_new(record)):
             return
         if isinstance(record, variables.UserFunctionVariable) and _can_be_copied(keep):
             names["from_outside"] = constant(True)
@@ -76,6 +84,16 @@ def _look(context: Any) -> None:
             install_guard(record.source.make_guard(GuardBuilder.ID_MATCH))
     _kept.append(keep)
     names["key"] = constant(len(_kept) - 1)
+
+
+def _look_at_attributes(context: Any) -> None:
+    from torch._dynamo.variables import ConstantVariable, DeletedVariable
+
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    record = tracer.symbolic_locals["value"].realize()
+    stored = tracer.output.side_effects.store_attr_mutations.get(record, {})
+    names = [name for name, part in stored.items() if not isinstance(part, DeletedVariable)]
+    tracer.symbolic_locals["names"] = ConstantVariable.create(tuple(names))
 
 
 def _is_new(record: Any) -> bool:
@@ -88,6 +106,8 @@ def _can_be_copied(value: Any, *enclosing: FunctionType) -> bool:
     That is so if it captures only tensors, expressions and what cannot change.
     """
     if not isinstance(value, FunctionType) or value in enclosing or _rebinds(value.__code__):
+        return False
+    if "<" not in value.__qualname__:  # it was defined once, so it may be known by its identity
         return False
     try:
         held = [cell.cell_contents for cell in value.__closure__ or ()]

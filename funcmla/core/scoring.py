@@ -175,11 +175,7 @@ def _rescored(
     changed = apply_mod("score_mod", mod, scores.detach(), *indices)
     if is_tracked(changed) and scores.numel():
         # A captured tensor's gradient cannot be masked, so a visible pair stands in for the hidden.
-        visible = visible.expand(scores.shape)
-        first, (_, heads, keys) = visible.flatten().byte().argmax()[None], scores.shape
-        pair = first // (heads * keys), first // keys % heads, first % keys
-        given = torch.broadcast_tensors(scores, *indices)
-        arguments = [torch.where(visible, x, x[pair]) for x in given]
+        arguments = _only_visible(visible.expand(scores.shape), scores, *indices)
         if _is_known_to_be_blind(visible):
             return scores + apply_mod("score_mod", mod, *[x[:0] for x in arguments]).sum()
         changed = apply_mod("score_mod", mod, *arguments)
@@ -187,6 +183,25 @@ def _rescored(
         shielded = torch.where(visible, scores, scores.detach())
         changed = apply_mod("score_mod", mod, shielded, *indices)
     return changed.to(scores.dtype).expand(scores.shape)
+
+
+def _only_visible(
+    visible: Tensor, scores: Tensor, request: Tensor, head: Tensor, q_pos: Tensor, k_pos: Tensor
+) -> list[Tensor]:
+    """Returns a score mod's arguments, with each hidden pair replaced by one that its head sees.
+
+    `head` keeps its shape, so that the gradient of `slopes[head]` is an accurate sum.
+    """
+    by_head = visible.transpose(0, 1).flatten(1).byte()
+    sees = by_head.amax(1)
+    source = torch.where(sees > 0, torch.arange(len(sees), device=sees.device), sees.argmax())
+    first, keys = by_head.argmax(1)[source], scores.shape[2]
+    pair = first // keys, source, first % keys
+    scores, q_pos, k_pos = (
+        torch.where(visible, x, x.expand(visible.shape)[pair][:, None])
+        for x in (scores, q_pos, k_pos)
+    )
+    return [scores, request, head[:, source], q_pos, k_pos]
 
 
 def _is_known_to_be_blind(visible: Tensor) -> bool:

@@ -48,6 +48,12 @@ def test_a_cpu_warns_of_a_mod_that_a_gpu_would_refuse():
         attend(*CASE.inputs())
 
 
+@pytest.mark.parametrize("effect", [lambda: torch.rand(()), torch.zeros(()).neg_])
+def test_a_side_effect_gives_a_warning(effect):
+    with pytest.warns(RuntimeWarning, match="do that outside the mod"):
+        fm.mla(1.0, score_mod=lambda s, *_: s + effect())(*CASE.inputs())
+
+
 @pytest.mark.parametrize("expanded", [False, True])
 def test_hidden_keys_reach_no_gradient(expanded):
     like = {"dtype": torch.float64}

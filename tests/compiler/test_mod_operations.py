@@ -124,7 +124,7 @@ def test_bounds_are_sound_and_often_decisive(device):
         ("s - s.max(-1).values", "max"),
         ("s.cumsum(-1)", "cumsum"),
         ("s @ s", "matmul"),
-        ("table[0, 0].add_(s)", "write to a captured"),
+        ("s + table[0, head] + table.add_(1)[0, 0]", "write to a captured"),
         ("torch.stack([s, s])[0]", "stack"),
         ("s + torch.rand_like(s)", "rand_like"),
         ("s if q > k else -s", "Python's if"),

@@ -43,7 +43,7 @@ def test_only_its_owner_does_it(pattern, owner):
 def test_every_memo_key_is_a_listed_constant():
     constants = {name for name in vars(memo) if name.isupper() and name[0] != "_"}
     constants -= {"T", "TYPE_CHECKING"}
-    assert set(re.findall(r"^\| ([A-Z_]{2,})\b", memo.__doc__, re.MULTILINE)) == constants
+    assert set(re.findall(r"^\| ([A-Z][A-Z0-9_]+)\b", memo.__doc__, re.MULTILINE)) == constants
     for name, source in SOURCES.items():
         if name != "core/memo.py" and re.search(r"\b(memoised|memo_of)\(", source):
             assert any(re.search(rf"\b{constant}\b", source) for constant in constants), name
