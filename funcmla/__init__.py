@@ -9,10 +9,13 @@ from funcmla.compiler.functions import append, gather, merge, ring_shift, varlen
 from funcmla.compiler.jit import jit
 from funcmla.compiler.lowered import Lowered, Step
 from funcmla.compiler.preset import mla
+from funcmla.compiler.warm_up import warm_up
+from funcmla.compiler.workspace import workspace_bound
 from funcmla.core.attention import attention
 from funcmla.core.batch import Batch, device_batch, host_batch
 from funcmla.core.cache import Cache
 from funcmla.core.drawings import draw_mask
+from funcmla.core.limits import Limits
 from funcmla.core.mods import alibi, sliding_window, soft_cap, tree_mask
 from funcmla.core.paging import slots
 from funcmla.core.picture import Picture
@@ -41,6 +44,7 @@ __all__ = [
     "LayerConfig",
     "LayerParams",
     "Lengths",
+    "Limits",
     "Lowered",
     "Part",
     "Picture",
@@ -78,6 +82,8 @@ __all__ = [
     "tree_mask",
     "varlen_attention",
     "verify_ranks",
+    "warm_up",
+    "workspace_bound",
 ]
 
 

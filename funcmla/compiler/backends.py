@@ -10,15 +10,12 @@ from torch import Tensor
 
 from funcmla.compiler.mods.portability import warn_of_uncompilable
 from funcmla.core import checks
-from funcmla.core.batch import Batch
-from funcmla.core.cache import Cache
-from funcmla.core.call import Call, Queries, checked_call
+from funcmla.core.call import Call, checked_call
 from funcmla.core.expression import Expression
 from funcmla.core.primitives import ACTIVE, TORCH, Primitives
 from funcmla.core.scoring import Scoring, UncompilableModError
 from funcmla.core.state import State
 from funcmla.core.torch_modes import is_tracked
-from funcmla.core.weights import Weights
 from funcmla.kernels.targets import INTERPRETER, Target, target_of
 
 BACKENDS = ("auto", "torch", "triton", "hopper")
@@ -34,10 +31,8 @@ class Chosen(Primitives):
     def using(self, backend: str, *tensors: Any) -> Primitives:
         return choose(backend, *tensors)
 
-    def evaluate(
-        self, f: Expression, q: Queries, cache: Cache, batch: Batch, weights: Weights | None
-    ) -> State:
-        call = checked_call(q, cache, batch, weights)
+    def evaluate(self, f: Expression, *arguments: Any) -> State:
+        call = checked_call(*arguments)
         if f.chooses_interpreter:
             return f.evaluate(self, call)
         ops = self.using(self.backend, *call.tensors())

@@ -10,8 +10,8 @@ from funcmla.compiler.backends import InTorch, inherit
 from funcmla.core import checks, custom_ops
 from funcmla.core.attention import checked_scoring
 from funcmla.core.batch import Batch, for_all_requests, traced_on_host
-from funcmla.core.cache import Cache, check_operand, check_writable, with_pages
-from funcmla.core.call import check_tokens
+from funcmla.core.cache import Cache, check_writable, with_pages
+from funcmla.core.call import NewRows, checked_rows
 from funcmla.core.groups import as_group
 from funcmla.core.paging import Gathered, bound_to, check_gather, with_rows
 from funcmla.core.primitives import ACTIVE
@@ -20,18 +20,13 @@ from funcmla.core.state import State, checked_state
 from funcmla.core.torch_modes import is_tracked, outside_the_graph, without_autocast
 from funcmla.core.varlen import checked_varlen
 
-NewRows = (
-    Float[Tensor, "tokens latent+rope"]
-    | tuple[Float[Tensor, "tokens latent"], Float[Tensor, "tokens rope"]]
-)
-
 
 def append(
     cache: Cache, batch: Batch, rows: NewRows, *, donate: bool, backend: str = "auto"
 ) -> Cache:
     """The cache with each token's row stored in its slot. Float8 saturates.
 
-    `donate=True` reuses the cache's buffer, which is the library's only write in place.
+    `donate=True` writes to the cache's own buffer.
     `donate=False` copies all the pages and leaves `cache` as it was.
     """
     checks.instance("donate", donate, bool)
@@ -42,10 +37,7 @@ def append(
         torch.ops.funcmla.append(backend, parts, cache.pages, *custom_ops.flatten(cache, batch))
         return cache
     batch = bound_to(cache, batch)
-    widths = ("latent", cache.latent_dim), cache.rope_dim
-    latent, rope = checks.split_at_rope("rows", rows, ("tokens",), *widths)
-    check_operand("rows", latent, cache)
-    check_tokens("rows", len(latent), batch)
+    latent, rope = checked_rows(rows, cache, batch)
     if donate:
         check_writable(cache)
     ops = inherit(backend, latent, rope, cache.pages, cache.scale)

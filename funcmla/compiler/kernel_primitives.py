@@ -20,19 +20,21 @@ from funcmla.core.state import State, empty_state, rows_of
 from funcmla.core.torch_modes import is_tracked
 from funcmla.core.varlen import without_keys
 from funcmla.core.weights import Weights
+from funcmla.kernels.arguments import Paged
 from funcmla.kernels.decode_call import Decode
 from funcmla.kernels.portable import cache as cache_kernels
 from funcmla.kernels.portable import merge, prefill
 from funcmla.kernels.portable import slots as slot_kernels
 from funcmla.kernels.prefill_call import Prefill
 from funcmla.kernels.runtime.launch import Launcher
+from funcmla.kernels.runtime.replay import Allocator
 from funcmla.kernels.targets import Target
 
 
 class KernelPrimitives(Fallback):
     """`explain` hears why a step did not take the fastest kind of kernel.
 
-    Given the index of the `gpu` that `launch` runs kernels on, it replays decode's launches there.
+    Given the index of the `gpu` that `launch` runs kernels on, it replays a batch's launches there.
     """
 
     def __init__(
@@ -95,10 +97,16 @@ class KernelPrimitives(Fallback):
             if dtype is None
             else kernel_arguments.paged(cache, self.target)
         )
-        where = paged, kernel_arguments.requests(batch), kernel_arguments.table(cache, batch)
-        starts, keys = key_start(cache, batch), key_count(cache, batch)
-        found = cache_kernels.gather(self.launch, self.target, *where, starts, keys, dtype)
-        return Gathered(*found, starts)
+        starts = key_start(cache, batch)
+
+        def read(paged: Paged, launch: Launcher, empty: Allocator) -> tuple[Tensor, ...]:
+            where = paged, kernel_arguments.requests(batch), kernel_arguments.table(cache, batch)
+            keys = key_count(cache, batch)
+            return cache_kernels.gather(launch, self.target, *where, starts, keys, dtype, empty)
+
+        found = replays.gather(self, cache, batch, paged, dtype, read)
+        rows, positions = found or read(paged, self.launch, torch.empty)
+        return Gathered(rows, positions, starts)
 
     @or_in_pytorch
     def write_slots(self, cache: Cache, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
@@ -123,9 +131,12 @@ class KernelPrimitives(Fallback):
         content, values = both.view(len(latent), heads, nope + value).split([nope, value], -1)
         return content, values
 
-    def project(self, x: Tensor, matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    def project(
+        self, x: Tensor, matrices: Tensor, dtype: torch.dtype, out: Tensor | None = None
+    ) -> Tensor:
         tokens, heads, width = x.shape
-        out = x.new_empty((tokens, heads, matrices.shape[2]), dtype=dtype)
+        if out is None:
+            out = x.new_empty((tokens, heads, matrices.shape[2]), dtype=dtype)
         if not width:
             return out.zero_()
         if is_tracked(x) and self._declines("a function's result needs a gradient"):
@@ -153,16 +164,18 @@ class KernelPrimitives(Fallback):
                 carry or empty_state(call.out_shape, dtype, call.device), None, dtype
             )
         if carry is not None and (is_tracked(*carry) or not all(x.is_contiguous() for x in carry)):
-            return self.finish(
-                self.attend(scoring, call, keys, found, None, torch.float32), carry, dtype
-            )
+            alone = self.attend(scoring, call, keys, found, None, torch.float32)
+            return self.finish(alone, carry, dtype)
         requests = kernel_arguments.requests(call.batch, call.out_shape[1], scoring.causal)
         queries = mods.added_to(requests, call.batch), scoring.scale
-        work = Prefill(*call.q, *keys, found.key_start, *queries, carry, dtype, mods.functions)
+        state = _destination(call.q.content, keys, carry, dtype, call.out)
+        carried = None if carry is None else carry.out
+        work = Prefill(*call.q, *keys, found.key_start, *queries, *state, carried, mods.functions)
         if mods.wants_stencil:
             work = work._replace(stencil_keys=kernel_arguments.most_keys(call.cache, call.batch))
-        state = State(*self.dispatch(work, self.launch))
-        return carry if carry is not None and state.out is carry.out else state
+        if not replays.prefill(self, call.batch, mods, work):
+            self.dispatch(work, self.launch)
+        return state
 
     @or_in_pytorch
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
@@ -208,7 +221,8 @@ class KernelPrimitives(Fallback):
         requests = kernel_arguments.varlen_requests(
             query_start.contiguous(), tokens, heads, scoring.causal
         )
-        work = Prefill(*q, *keys, key_start.contiguous(), requests, scoring.scale, None, dtype)
+        state = _destination(q.content, keys, None, dtype, None)
+        work = Prefill(*q, *keys, key_start.contiguous(), requests, scoring.scale, *state, None)
         if call is not None:
             work = work._replace(
                 requests=mods.added_to(
@@ -239,6 +253,19 @@ class KernelPrimitives(Fallback):
 
     def dispatch(self, work: Decode | Prefill, launch: Launcher) -> tuple[Tensor, Tensor]:
         return dispatch.attend(work, launch, self.backend, self.target, self.explain)
+
+
+def _destination(
+    q: Tensor, keys: Keys, carry: State | None, dtype: torch.dtype, out: Tensor | None
+) -> State:
+    """Returns the state that prefill is to fill, which is as much of `carry` as it can reuse."""
+    if carry is not None and dtype == torch.float32:
+        return carry
+    tokens, heads, _ = q.shape
+    # A misaligned `out` would compile another kernel.
+    if out is None or out.dtype != dtype or out.data_ptr() % 16:
+        out = q.new_empty((tokens, heads, keys.value.shape[2]), dtype=dtype)
+    return State(out, carry.lse if carry else q.new_empty((tokens, heads), dtype=torch.float32))
 
 
 def _merge_obstacle(*states: State) -> str | None:

@@ -17,7 +17,7 @@ from funcmla.compiler.lowered import Lowered, Step
 from funcmla.compiler.mods.portability import refuse_uncompilable
 from funcmla.core.batch import Batch, on_host, token_count
 from funcmla.core.cache import Cache, stored_width
-from funcmla.core.call import Call, Queries
+from funcmla.core.call import Call
 from funcmla.core.expression import Expression
 from funcmla.core.groups import Group
 from funcmla.core.paging import Gathered, capacity, key_count
@@ -54,14 +54,9 @@ class Recorder(Chosen):
     def __init__(self, tape: Tape, inner: Primitives) -> None:
         self.tape, self.inner, self.backend = tape, inner, inner.backend
 
-    def evaluate(
-        self, f: Expression, q: Queries, cache: Cache, batch: Batch, weights: Weights | None
-    ) -> State:
+    def evaluate(self, f: Expression, *arguments: Any) -> State:
         # A user's function may pass on a cache or weights that it captured.
-        arguments: Any = [
-            on_meta(x) if has_real_tensors(x) else x for x in (q, cache, batch, weights)
-        ]
-        return super().evaluate(f, *arguments)
+        return super().evaluate(f, *[on_meta(x) if has_real_tensors(x) else x for x in arguments])
 
     def using(self, backend: str, *tensors: Any) -> "Recorder":
         tape = self.tape
@@ -136,11 +131,13 @@ class Recorder(Chosen):
         )
         return self._step("expand", what, flops, read, lambda: self.inner.expand(latent, weights))
 
-    def project(self, x: Tensor, matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    def project(
+        self, x: Tensor, matrices: Tensor, dtype: torch.dtype, out: Tensor | None = None
+    ) -> Tensor:
         what = f"{len(x)} tokens from width {x.shape[2]} to {matrices.shape[2]}"
         flops, read = 2 * len(x) * matrices.numel(), _size(x, matrices)
         return self._step(
-            "project", what, flops, read, lambda: self.inner.project(x, matrices, dtype)
+            "project", what, flops, read, lambda: self.inner.project(x, matrices, dtype, out)
         )
 
     def attend(

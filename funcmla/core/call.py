@@ -12,11 +12,17 @@ from funcmla.core.batch import Batch, with_first_head
 from funcmla.core.cache import Cache, check_operand
 from funcmla.core.paging import bound_to
 from funcmla.core.scoring import Query
+from funcmla.core.torch_modes import is_tracked
 from funcmla.core.weights import Weights
 
 Queries = (
     Float[Tensor, "tokens heads nope+rope"]
     | tuple[Float[Tensor, "tokens heads nope"], Float[Tensor, "tokens heads rope"]]
+)
+
+NewRows = (
+    Float[Tensor, "tokens latent+rope"]
+    | tuple[Float[Tensor, "tokens latent"], Float[Tensor, "tokens rope"]]
 )
 
 _WITHOUT_WEIGHTS = ", since weights is None; for queries that are nope + rope wide, pass weights"
@@ -32,6 +38,10 @@ class Call(NamedTuple):
     batch: Batch
     weights: Weights | None
     prefetched: Callable[[], Tensor] | None = None  # from `prefetch`, for this very batch
+    # Where `run` may leave its result's `out`. It is contiguous and overlaps no argument. A call
+    # whose result is not the caller's own has none.
+    out: Tensor | None = None
+    rows: tuple[Tensor, Tensor] | None = None  # the tokens' own rows, if the cache has rounded them
 
     @property
     def dtype(self) -> torch.dtype:
@@ -65,26 +75,39 @@ class Call(NamedTuple):
     def narrowed(self, batch: Batch, tokens: slice | Tensor) -> "Call":
         """Returns the call of some `tokens`, on the narrowing of its batch that holds them."""
         batch = with_first_head(batch, self.batch.first_head)
-        return self._replace(q=self.q.rows(tokens), batch=batch, prefetched=None)
+        rows = self.rows and (self.rows[0][tokens], self.rows[1][tokens])
+        return self._replace(
+            q=self.q.rows(tokens), batch=batch, prefetched=None, out=None, rows=rows
+        )
 
     def absorbed(self, q: Query) -> "Call":
         """Returns the call without weights, for queries that `uk` has been folded into."""
-        _, cache, batch, _, *others = self
-        return tuple.__new__(Call, (q, cache, batch, None, *others))
+        _, cache, batch, _, prefetched, _, *others = self
+        return tuple.__new__(Call, (q, cache, batch, None, prefetched, None, *others))
 
     def over(self, cache: Cache, batch: Batch) -> "Call":
         """Returns the call on the same keys, held in another cache."""
         return self._replace(cache=cache, batch=batch, prefetched=None)
 
     def with_inputs(self, q: Query, weights: Weights | None) -> "Call":
-        return self._replace(q=q, weights=weights)
+        return self._replace(q=q, weights=weights, out=None)
+
+    def into(self, out: Tensor | None) -> "Call":
+        return self if out is None else self._replace(out=out)
 
     def awaiting(self, prefetched: Callable[[], Tensor] | None) -> "Call":
         """Returns the call with a transfer that `prefetch` has started for it."""
         return self if prefetched is None else self._replace(prefetched=prefetched)
 
 
-def checked_call(q: Queries, cache: Cache, batch: Batch, weights: Weights | None) -> Call:
+def checked_call(
+    q: Queries,
+    cache: Cache,
+    batch: Batch,
+    weights: Weights | None,
+    out: Tensor | None = None,
+    rows: NewRows | None = None,
+) -> Call:
     batch = bound_to(cache, batch)
     if weights is None:
         content, hint = ("latent", cache.latent_dim), _WITHOUT_WEIGHTS
@@ -105,7 +128,38 @@ def checked_call(q: Queries, cache: Cache, batch: Batch, weights: Weights | None
                 f"q and cache need {heads} heads and latent width {cache.latent_dim}"
             )
     # Half the time of the constructors, which go through Python functions.
-    return tuple.__new__(Call, (tuple.__new__(Query, parts), cache, batch, weights, None))
+    fields = tuple.__new__(Query, parts), cache, batch, weights, None, None, None
+    call = tuple.__new__(Call, fields)
+    return call if out is None and rows is None else _with_options(call, out, rows)
+
+
+def _with_options(call: Call, out: Tensor | None, rows: NewRows | None) -> Call:
+    pair = None if rows is None else checked_rows(rows, call.cache, call.batch)
+    if pair is not None:
+        checks.alike("rows", pair[0], "q", call.q.content)
+    inputs = [x for x in (*call.tensors(), *(pair or ())) if isinstance(x, Tensor)]
+    if is_tracked(out, *inputs):
+        raise ValueError(
+            "out= and rows= cannot be differentiated or used under torch.func; leave them out, "
+            "or call under torch.no_grad()"
+        )
+    if out is not None:
+        checks.tensor("out", out, ("tokens", "heads", "value"))
+        checks.alike("out", out, "q", call.q.content)
+        if out.shape != call.out_shape:
+            raise ValueError(f"out has shape {list(out.shape)}; it must be {list(call.out_shape)}")
+        storage = out.untyped_storage()
+        if not out.is_contiguous() or any(x.untyped_storage() is storage for x in inputs):
+            out = None
+    return call._replace(out=out, rows=pair if call.cache.quantized else None)
+
+
+def checked_rows(rows: NewRows, cache: Cache, batch: Batch) -> tuple[Tensor, Tensor]:
+    widths = ("latent", cache.latent_dim), cache.rope_dim
+    latent, rope = checks.split_at_rope("rows", rows, ("tokens",), *widths)
+    check_operand("rows", latent, cache)
+    check_tokens("rows", len(latent), batch)
+    return latent, rope
 
 
 def check_tokens(name: str, tokens: int, batch: Batch) -> None:

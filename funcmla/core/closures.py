@@ -67,7 +67,7 @@ def _look(context: Any) -> None:
     names, constant = tracer.symbolic_locals, variables.ConstantVariable.create
     record = names["value"].realize()
     if isinstance(record, variables.NestedUserFunctionVariable):
-        cells = record.closure.items if record.closure else ()
+        cells = getattr(record.closure, "items", ())
         defaults = [part or constant(None) for part in (record.defaults, record.kwdefaults)]
         captured = map(tracer.output.side_effects.load_cell, cells)
         names["parts"] = variables.TupleVariable([*defaults, *captured])

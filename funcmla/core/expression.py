@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from funcmla.core import blueprints, custom_ops, expression_names
 from funcmla.core.batch import Batch, traced_on_host
 from funcmla.core.cache import Cache
-from funcmla.core.call import Call, Queries
+from funcmla.core.call import Call, NewRows, Queries
 from funcmla.core.primitives import ACTIVE, Primitives
 from funcmla.core.scoring import name_of
-from funcmla.core.state import State
+from funcmla.core.state import State, placed_in
 from funcmla.core.torch_modes import is_autocasting, is_tracked, outside_the_graph, without_autocast
 from funcmla.core.weights import Weights
 
@@ -42,13 +43,27 @@ class Expression(ABC):
         return hash(self.__reduce__())
 
     def __call__(
-        self, q: Queries, cache: Cache, batch: Batch, weights: Weights | None = None
+        self,
+        q: Queries,
+        cache: Cache,
+        batch: Batch,
+        weights: Weights | None = None,
+        *,
+        out: Float[Tensor, "tokens heads value"] | None = None,
+        rows: NewRows | None = None,
     ) -> State:
-        """Attention of the batch's queries over the cache. No argument is changed.
+        """Attention of the batch's queries over the cache. No argument but `out` is changed.
 
         With `weights=None` the up-projections are the identity: `q` is latent + rope wide and
-        `out` is latent wide.
+        the result is latent wide.
+
+        `out` receives the result's `out`. `rows` are those that `append` stored for this batch,
+        which expanded attention then reads in place of a float8 cache's rounded copies.
         """
+        if out is not None or rows is not None:
+            if torch.compiler.is_compiling():
+                return outside_the_graph(self, q, cache, batch, weights, out=out, rows=rows)
+            return placed_in(out, ACTIVE.get().evaluate(self, q, cache, batch, weights, out, rows))
         if torch.compiler.is_compiling():
             parts, matrices = (
                 custom_ops.as_list(q),

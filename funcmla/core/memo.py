@@ -19,6 +19,7 @@ its key, and a memoised batch goes through `with_first_head` before it is used, 
 | CHUNKS, max_keys, planner, page size | each chunk's batch and tokens | if the planner is impure |
 | PARTS, the expression, page size | a partition's tasks | if its planner is impure |
 | SPLIT, rule | `route`'s two sides | if the rule is impure |
+| NEW_ROWS | where the tokens' own rows lie among the gathered ones | never |
 | EXCHANGE | the batches that `dcp` sends and receives | never |
 | SHOWN, the mask's bounds, first head, heads | the batch less hidden keys, or None | never |
 | GREATEST_INDICES | the greatest request and position that a mod sees | never |
@@ -48,6 +49,7 @@ UPLOADED = "uploaded"
 CHUNKS = "chunks"
 PARTS = "parts"
 SPLIT = "split"
+NEW_ROWS = "new rows"
 EXCHANGE = "exchange"
 SHOWN = "shown"
 GREATEST_INDICES = "greatest indices"

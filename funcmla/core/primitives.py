@@ -13,7 +13,7 @@ from torch import Tensor
 
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
-from funcmla.core.call import Call, Queries, checked_call
+from funcmla.core.call import Call, checked_call
 from funcmla.core.extremes import try_extremes
 from funcmla.core.groups import Group
 from funcmla.core.paging import Gathered, read_rows, write_rows
@@ -34,11 +34,9 @@ class Primitives:
 
     backend = "auto"
 
-    def evaluate(
-        self, f: "Expression", q: Queries, cache: Cache, batch: Batch, weights: Weights | None
-    ) -> State:
+    def evaluate(self, f: "Expression", *arguments: Any) -> State:
         """Returns the result of a call to `f` that is made while this interpreter is `ACTIVE`."""
-        return f.evaluate(self, checked_call(q, cache, batch, weights))
+        return f.evaluate(self, checked_call(*arguments))
 
     def check(self, scoring: Scoring, call: Call) -> None:
         """Raises if this interpreter cannot attend."""
@@ -81,8 +79,10 @@ class Primitives:
         content = einsum(latent, uk, "key latent, head nope latent -> key head nope")
         return content, einsum(latent, uv, "key latent, head value latent -> key head value")
 
-    def project(self, x: Tensor, matrices: Tensor, dtype: torch.dtype) -> Tensor:
-        """Returns each head of `x` times its own matrix."""
+    def project(
+        self, x: Tensor, matrices: Tensor, dtype: torch.dtype, out: Tensor | None = None
+    ) -> Tensor:
+        """Returns each head of `x` times its own matrix. The result may be left in `out`."""
         x, matrices = x.to(wide(dtype)), matrices.to(wide(dtype))
         return einsum(x, matrices, "token head a, head a b -> token head b").to(dtype)
 

@@ -38,6 +38,13 @@ def rows_of(state: State, tokens: int | slice | Tensor) -> State:
     return State(state.out[tokens], state.lse[tokens])
 
 
+def placed_in(out: Tensor | None, state: State) -> State:
+    """Returns the state with `out` as its own, after a copy unless a kernel has written there."""
+    if out is None or state.out is out:
+        return state
+    return State(out.copy_(state.out), state.lse)
+
+
 def softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
     """Weights and LSE over the last axis. Rows of -inf give zeros and -inf, with no NaN in
     the gradient either."""

@@ -13,6 +13,7 @@ from funcmla.kernels.portable.combine import MOST_PIECES, combine
 from funcmla.kernels.portable.mask_ranges import survey_requests, with_spans
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
+from funcmla.kernels.tiles import partial_floats
 
 
 class Decode(NamedTuple):
@@ -63,7 +64,7 @@ def launch_split(
     line_limit = 2**30 if items * (call.table.capacity // 16 + parts + 4) < 2**30 else 2**62
     out = call.empty(tokens, heads, latent, dtype=call.dtype, device=device)
     lse = call.empty(tokens, heads, dtype=torch.float32, device=device)
-    floats = 2 * parts * lanes * (16 + rows + rows * latent)
+    floats = parts * lanes * partial_floats(rows, latent)
     space = dense(call.empty(floats, dtype=torch.float32, device=device))
     results = {
         "split": Split(lanes, line_limit, rows, space),

@@ -1,5 +1,6 @@
 """What the portable and the Hopper prefill kernels are both given."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,10 +28,12 @@ class Prefill(NamedTuple):
     key_start: Tensor
     requests: Requests
     scale: float
-    carry: tuple[Tensor, Tensor] | None  # a contiguous float32 state, which is overwritten
-    dtype: torch.dtype
+    out: Tensor  # contiguous, in float32 or the values' dtype
+    lse: Tensor
+    carry: Tensor | None  # the contiguous float32 `out` of a state to merge in, which `lse` holds
     mods: ModFunctions = PLAIN_ATTENTION
     stencil_keys: int = 0  # if the mask is to be a stencil, the most keys that a request has
+    empty: Callable[..., Tensor] = torch.empty  # a replay repeats only the allocations made with it
 
 
 def programs(call: Prefill, rows: int) -> int:
@@ -38,21 +41,21 @@ def programs(call: Prefill, rows: int) -> int:
     return (-(-requests.tokens // rows) + requests.size) * requests.heads
 
 
-def shared_arguments(
-    launch: Launcher, call: Prefill, rows: int
-) -> tuple[dict[str, Any], tuple[Tensor, Tensor]]:
-    """Returns the arguments of either kernel, for blocks of `rows`, and the state it will fill.
+def shared_arguments(launch: Launcher, call: Prefill, rows: int) -> dict[str, Any]:
+    """Returns the arguments of either kernel, for blocks of `rows`.
 
     Whether a state comes in, and whether it stays in float32, are decided at run time: one
     compiled kernel serves a prompt of one chunk and of many.
     """
     requests, (keys, groups, width) = call.requests, call.value.shape
-    shape, stays_wide = (requests.tokens, requests.heads, width), call.dtype == torch.float32
-    wide, lse = call.carry or (
-        call.value.new_empty(shape if stays_wide else (0, *shape[1:]), dtype=torch.float32),
-        call.value.new_empty(shape[:2], dtype=torch.float32),
-    )
-    out = call.value.new_empty((0, *shape[1:]) if stays_wide else shape)
+    stays_wide, device = call.out.dtype == torch.float32, call.out.device
+    if stays_wide:
+        assert call.carry is None or call.carry is call.out
+        out, wide = call.empty(0, dtype=call.value.dtype, device=device), call.out
+    elif call.carry is None:
+        out, wide = call.out, call.empty(0, dtype=torch.float32, device=device)
+    else:
+        out, wide = call.out, call.carry
     per_head = (
         keys // max(requests.size, 1) * (call.k_content.shape[2] + width) * out.element_size()
     )
@@ -63,19 +66,18 @@ def shared_arguments(
     slots = programs(call, rows) // requests.heads
     if call.mods.bounds is not None:
         surveyed = {"requests": requests, "packed": packed, "MODS": call.mods, "ROWS": rows}
-        requests = with_spans(launch, survey_blocks, slots, surveyed)
+        requests = with_spans(launch, survey_blocks, slots, surveyed, call.empty)
     if call.stencil_keys:
         requests = with_stencil(launch, requests, packed, call.mods, slots, rows, call.stencil_keys)
-    arguments = {
+    return {
         "requests": requests,
         "packed": packed,
         "out": dense(out),
         "wide": dense(wide),
-        "lse": lse,
+        "lse": call.lse,
         "resumes": int(call.carry is not None),
         "stays_wide": int(stays_wide),
         "scale": call.scale,
         "VALUE": width,
         "MODS": call.mods,
     }
-    return arguments, (wide if stays_wide else out, lse)

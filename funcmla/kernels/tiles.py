@@ -83,6 +83,19 @@ HOPPER_FLOAT8 = (
     Tile(32, 64, 4, 2, per_core=2),
     Tile(64, 128, 8, 2),
 )
+MOST_MASK_BYTES = 2**28  # of prefill's mask, when it is evaluated ahead as bits
+
+
+def decode_workspace(cores: int, latent: int) -> int:
+    """Returns the most bytes that any decode kernel takes for its programs' partial states."""
+    tables = (*TILES.values(), UNKNOWN, FLOAT32)
+    tiles = [*HOPPER_FLOAT8, *(tile for table in tables for tile in table.decode + table.float8)]
+    return 4 * cores * max(tile.per_core * partial_floats(tile.rows, latent) for tile in tiles)
+
+
+def partial_floats(rows: int, latent: int) -> int:
+    """Returns the size of a decode program's two slots: each is a record, LSEs and sums."""
+    return 2 * (16 + rows + rows * latent)
 
 
 def padded(width: int) -> int:

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 
 import torch
 
-from funcmla.compiler.functions import NewRows, append
+from funcmla.compiler.functions import append
 from funcmla.core.batch import Batch, max_query_len
 from funcmla.core.cache import Cache, stored
+from funcmla.core.call import NewRows
 from funcmla.core.expression import Expression
 from funcmla.core.paging import bound_to, slots
 from funcmla.layer.attend import is_self_contained

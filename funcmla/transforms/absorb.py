@@ -39,7 +39,8 @@ class Absorb(Expression):
         absorbed = Query(ops.project(content, weights.uk, call.dtype), q.rope)
         unrounded = dtype if carry is None else carry.out.dtype
         latent, lse = self.f.run(ops, call.absorbed(absorbed), None, unrounded)
-        return ops.finish(State(ops.project(latent, weights.uv.mT, unrounded), lse), carry, dtype)
+        out = ops.project(latent, weights.uv.mT, unrounded, call.out if carry is None else None)
+        return ops.finish(State(out, lse), carry, dtype)
 
     def __repr__(self) -> str:
         return spell("absorb", self.f)

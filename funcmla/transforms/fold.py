@@ -15,7 +15,7 @@ from funcmla.core.lengths import HostLengths
 from funcmla.core.plan import Span
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Query
-from funcmla.core.state import State, empty_state, rows_of, wide
+from funcmla.core.state import State, empty_state, placed_in, rows_of, wide
 from funcmla.core.torch_modes import is_tracked
 from funcmla.core.weights import Weights
 
@@ -61,13 +61,16 @@ class Fold(Expression):
             current = upcoming
             assert current is not None
             upcoming = next(started, None)
-            if tokens == every_token:
-                # The state is replaced whole, so the first needs no zeros and the last no cast.
-                state = f.run(ops, current, state, wide(dtype) if upcoming else dtype)
+            # A state that is replaced whole needs no zeros at the first task or cast at the last.
+            if tokens == every_token and upcoming:
+                state = f.run(ops, current, state, wide(dtype))
+            elif tokens == every_token:
+                state = f.run(ops, current.into(call.out), state, dtype)
             else:
                 state = state or empty_state(call.out_shape, wide(dtype), call.device)
                 state = _fold_in(ops, f, current, state, tokens)
-        return ops.finish(state or empty_state(call.out_shape, dtype, call.device), None, dtype)
+        state = state or empty_state(call.out_shape, dtype, call.device)
+        return ops.finish(placed_in(call.out, state), None, dtype)
 
 
 def _fold_in(ops: Primitives, f: Expression, call: Call, state: State, tokens: slice) -> State:

@@ -16,7 +16,7 @@ from funcmla.core.lengths import HostLengths, upload
 from funcmla.core.memo import SPLIT, memoised
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import concatenate
-from funcmla.core.state import State, rows_of
+from funcmla.core.state import State, placed_in, rows_of
 from funcmla.transforms.cheaper import AbsorbingIsCheaper
 
 Rule = Callable[[int, int], bool]
@@ -63,11 +63,15 @@ class Route(Expression):
             return (self.absorbed if absorbed else self.expanded).run(
                 ops, call.on(batch), carry, dtype
             )
-        states = []
+        states, whole = [], call.out if split.order is None else None
         for absorbed, batch, tokens in split.sides:
             f = self.absorbed if absorbed else self.expanded
             share = None if carry is None else rows_of(carry, tokens)
-            states.append(f.run(ops, call.narrowed(batch, tokens), share, dtype))
+            out = None if whole is None else whole[tokens]
+            own = call.narrowed(batch, tokens).into(out)
+            states.append(placed_in(out, f.run(ops, own, share, dtype)))
+        if whole is not None:
+            return State(whole, torch.cat([state.lse for state in states]))
         state = concatenate(states)
         return state if split.order is None else rows_of(state, split.order)
 

@@ -350,7 +350,7 @@ def test_a_mask_that_is_a_table_of_every_query_and_key(kernels, device, how, mon
     from funcmla.kernels.portable import mask_bits
 
     if how == "too large":
-        monkeypatch.setattr(mask_bits, "MOST_BYTES", 0)
+        monkeypatch.setattr(mask_bits, "MOST_MASK_BYTES", 0)
     case, generator = replace(PREFILL, seq_lens=(1100, 9, 512)), torch.Generator().manual_seed(0)
     table = (torch.rand(3, 1100, 1100, generator=generator) < 0.3).to(device)
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import funcmla as fm
 from funcmla.core import lengths
@@ -291,6 +292,32 @@ def test_a_replay_launches_what_the_full_path_would(driver, backend, target, kin
             replayed, launches = driver.call(ops, *alive[-1], batch, *scoring)
             assert replayed == (i > 0)
             assert launches == driver.call(full, *alive[-1], batch, *scoring)[1]
+
+
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+@pytest.mark.parametrize(
+    "mods", [{}, {"mask_mod": fm.sliding_window(99), "score_mod": fm.alibi(4)}]
+)
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+def test_a_replay_of_prefill_launches_what_the_full_path_would(driver, backend, mods, stored):
+    batch = fm.host_batch([20, 5], [64, 30], [[0, 1, 2, 3], [2, 3]])
+    f, alive = fm.chunked(fm.attention(0.1, **mods), 32), []
+
+    def launches(ops, call):
+        """Addresses that the call itself allocated are left out, as they differ between calls."""
+        driver.launched, driver.built = [], 0
+        f.evaluate(ops, call)
+        given = {x.data_ptr() for x in (*call.q, call.cache.pages)}
+        return tree_map_only(int, lambda x: x if x < 2**20 or x in given else 0, driver.launched)
+
+    ops, full = driver.ops(backend), driver.ops(backend, gpu=None)
+    for i in range(3):
+        _, cache = layer(dtype=stored, scale=0.5 + i if stored.itemsize == 1 else None)
+        q, kv_b = cache.pages.new_zeros(25, 4, 128, dtype=torch.bfloat16), torch.zeros(512, 256)
+        alive.append(checked_call(q, cache, batch, fm.Weights.from_kv_b(kv_b.bfloat16(), 4, 64)))
+        found = launches(ops, alive[-1])
+        assert (driver.built == 0) == (i > 0)
+        assert found == launches(full, alive[-1])
 
 
 def strided(x):

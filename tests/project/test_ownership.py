@@ -51,12 +51,13 @@ def test_every_memo_key_is_a_listed_constant():
 
 
 def test_a_call_keeps_every_field_that_a_method_does_not_name():
-    old, new = (checked_call(*Case((2,), (9,)).inputs()).awaiting(object()) for _ in range(2))
+    extras = {"prefetched": object(), "out": object(), "rows": (torch.ones(2), torch.ones(2))}
+    old, new = (checked_call(*Case((2,), (9,)).inputs())._replace(**extras) for _ in range(2))
     changed = {
         ("batch", "prefetched"): old.on(new.batch),
-        ("q", "batch", "prefetched"): old.narrowed(new.batch, slice(1)),
-        ("q", "weights"): old.absorbed(new.q),
-        ("weights",): old.with_inputs(old.q, new.weights),
+        ("q", "batch", "prefetched", "out", "rows"): old.narrowed(new.batch, slice(1)),
+        ("q", "weights", "out"): old.absorbed(new.q),
+        ("weights", "out"): old.with_inputs(old.q, new.weights),
         ("cache", "batch", "prefetched"): old.over(new.cache, new.batch),
     }
     assert all(value is not None for value in old), "give the new field a value here"

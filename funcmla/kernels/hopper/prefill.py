@@ -281,8 +281,8 @@ def refusal(call: Prefill) -> str | None:
 
 def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Tensor]:
     blocks, columns, keys = _shape(call)
-    arguments, state = shared_arguments(launch, call, 128)
-    counter, count = call.value.new_empty(1, dtype=torch.int32), programs(call, 128)
+    arguments = shared_arguments(launch, call, 128)
+    counter, count = call.empty(1, dtype=torch.int32, device=call.out.device), programs(call, 128)
     arguments |= {
         "counter": counter,
         "blocks": count,
@@ -299,4 +299,4 @@ def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Ten
     # The first blocks need no counter, so the kernel does not wait for it to be cleared.
     options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
     launch(Launch(ragged_prefill, (min(count, target.cores), 1), arguments, options))
-    return state
+    return call.out, call.lse

@@ -1,5 +1,7 @@
 """Writing rows to pages, and reading them back packed."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -124,11 +126,12 @@ def gather(
     key_start: Tensor,
     keys: int,
     dtype: torch.dtype | None,
+    empty: Callable[..., Tensor] = torch.empty,
 ) -> tuple[Tensor, Tensor]:
     """Returns `keys` rows, as `dtype` or else in the pages' own, and their positions."""
     pages, rows, width = cache.pages, _rows_per_program(target), cache.latent + cache.rope
-    out = pages.new_empty((keys, width), dtype=dtype)
-    positions = pages.new_empty(keys, dtype=torch.int64)
+    out = empty(keys, width, dtype=dtype or pages.dtype, device=pages.device)
+    positions = empty(keys, dtype=torch.int64, device=pages.device)
     arguments = {
         "pages": view(pages),
         "cache_scale": cache.scale,

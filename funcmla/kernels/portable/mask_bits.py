@@ -14,9 +14,9 @@ from funcmla.kernels.device.prefill_work import Packed, block_in_slot
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.generated import ModFunctions
 from funcmla.kernels.runtime.launch import Launch, Launcher
+from funcmla.kernels.tiles import MOST_MASK_BYTES
 
 KEYS = tl.constexpr(256)  # a multiple of every tile's
-MOST_BYTES = 2**28
 ENOUGH_PROGRAMS = 10_000
 
 
@@ -62,7 +62,7 @@ def with_stencil(
     runs = -(-longest // KEYS.value)
     # A block's spare rows are read too.
     shape = requests.tokens + rows, runs * KEYS.value // 32
-    if 4 * shape[0] * shape[1] > MOST_BYTES:
+    if 4 * shape[0] * shape[1] > MOST_MASK_BYTES:
         return requests
     bits = requests.query_start.new_empty(shape, dtype=torch.int32)
     requests = requests._replace(stencil=(bits, shape[1]))

@@ -148,7 +148,7 @@ def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Ten
     rows_aligned = aligned(call.k_content, call.k_rope, call.value)
     tile = tile_for(target, content, rope, call.value.shape[2], call.value.itemsize, rows_aligned)
     assert tile is not None
-    arguments, state = shared_arguments(launch, call, tile.rows)
+    arguments = shared_arguments(launch, call, tile.rows)
     arguments |= {
         "q_content": view(call.q_content),
         "q_rope": view(call.q_rope),
@@ -164,4 +164,4 @@ def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Ten
         "KEYS": tile.keys,
     }
     launch(Launch(ragged_prefill, (programs(call, tile.rows), 1), arguments, tile.options(target)))
-    return state
+    return call.out, call.lse

@@ -2,7 +2,9 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import filterfalse
@@ -163,9 +165,38 @@ def already_loaded(launch: Launch, device: int) -> Loaded | None:
     return _loaded.get((device, launch.variant))
 
 
+def is_ready(launch: Launch, device: int) -> bool:
+    """Returns whether `run` would compile nothing."""
+    interpreted = not isinstance(launch.kernel, triton.JITFunction)
+    return interpreted or already_loaded(launch, device) is not None
+
+
+def raise_if_failed(launch: Launch, device: int | None) -> None:
+    if failure := _failed.get((device, launch.variant)):
+        raise CompileError(failure[0]) from RuntimeError(failure[1])
+
+
+def load_all(launches: Sequence[Launch], device: int) -> bool:
+    """Builds the kernels side by side for `run`, and returns whether all of them could be built."""
+    with torch.cuda.device(device):
+        # Triton keeps what its threads build. A failure shows again, with its cause, on loading.
+        with (
+            _compiling,
+            suppress(Exception),
+            ThreadPoolExecutor() as pool,
+            triton.AsyncCompileMode(pool, ignore_errors=True),
+        ):
+            for kernel, _, arguments, options in map(Launch.without_tensors, launches):
+                kernel.warmup(grid=(1,), **arguments, **options)
+        for launch in launches:
+            with suppress(CompileError):
+                _remember((device, launch.variant), launch, retry=False)
+    return all(is_ready(launch, device) for launch in launches)
+
+
 def _remember(key: Any, launch: Launch, retry: bool) -> Loaded:
-    if key in _failed and not retry:
-        raise CompileError(_failed[key][0]) from RuntimeError(_failed[key][1])
+    if not retry:
+        raise_if_failed(launch, key[0])
     try:
         return _loaded.setdefault(key, load(launch))
     except CompileError as error:

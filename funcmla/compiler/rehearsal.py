@@ -1,0 +1,112 @@
+"""Finding every launch that a function can make, by running extreme batches on meta tensors."""
+
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcmla.compiler.backends import InTorch
+from funcmla.compiler.dry_run import on_meta
+from funcmla.compiler.jit import Jit
+from funcmla.compiler.recorder import Recorder, Tape
+from funcmla.core.batch import Batch, device_batch, host_batch, on_host, token_count
+from funcmla.core.cache import Cache
+from funcmla.core.call import checked_call
+from funcmla.core.expression import Expression
+from funcmla.core.limits import Limits
+from funcmla.core.primitives import TORCH
+from funcmla.core.shard import Shard
+from funcmla.core.weights import Weights
+from funcmla.transforms.route import Route, Rule
+
+# Each side of `route` alone, and both with their requests interleaved.
+_RULES: tuple[Rule, ...] = (lambda *_: True, lambda *_: False, lambda new, _: new == 1)
+
+
+class _Tape(Tape):
+    def keep(self, launch: Any) -> None:
+        """A kernel that has failed to build raises here too, so the same fallback is found."""
+        from funcmla.kernels.runtime.launch import raise_if_failed
+
+        raise_if_failed(launch, self.device.index)
+        self.launches.append(launch)
+
+
+def rehearse(
+    f: Jit,
+    q: tuple[Tensor, Tensor],
+    cache: Cache,
+    weights: Weights | None,
+    limits: Limits,
+    shard: Shard,
+) -> Tape:
+    """Returns the steps of `f` and of `append`, for queries that are laid out like `q`."""
+    tape = _Tape(q[0].device, None)
+    q, cache, weights = on_meta((q, cache, weights))
+    ops, widths = Recorder(tape, TORCH), [cache.latent_dim, cache.rope_dim]
+    chosen = ops.using(f.backend, *q, cache.pages)
+    routed = [f] if weights is None else dict.fromkeys(_with_rule(f, rule) for rule in _RULES)
+    for g, batch in product(routed, _batches(limits, shard, cache.page_size)):
+        tokens = token_count(batch)
+        queries = tuple(_with_tokens(part, tokens) for part in q)
+        rows = q[0].new_empty(tokens, sum(widths)).split(widths, -1)
+        call = checked_call(queries, cache, batch, weights, None, rows)  # type: ignore[arg-type]
+        if isinstance(chosen.inner, InTorch):
+            f.check(TORCH, call)
+            break
+        try:
+            g.evaluate(ops, call)
+        except ValueError:
+            # A function that plans on the host refuses a device batch, and so never runs one.
+            if on_host(batch):
+                raise
+        chosen.append(cache, batch, *rows)
+    return tape
+
+
+def _with_tokens(part: Tensor, tokens: int) -> Tensor:
+    """Returns a tensor with the same strides and alignment, and that many tokens."""
+    shape, strides = (tokens, *part.shape[1:]), part.stride()
+    extent = sum(size * stride for size, stride in zip(shape, strides, strict=True))
+    memory = part.new_empty(int(part.storage_offset()) + extent)
+    return memory.as_strided(shape, strides, part.storage_offset())
+
+
+def _with_rule(f: Any, rule: Rule) -> Any:
+    """Returns an expression in which every `route` has this rule."""
+    if type(f) is tuple:
+        return tuple(_with_rule(part, rule) for part in f)
+    if not isinstance(f, Expression):
+        return f
+    node: Any = f
+    parts = {field.name: _with_rule(getattr(f, field.name), rule) for field in fields(node)}
+    return replace(node, **parts | ({"rule": rule} if isinstance(f, Route) else {}))
+
+
+def _batches(limits: Limits, shard: Shard, page_size: int) -> Iterator[Batch]:
+    """Yields the least and the greatest batches, on the host and on the device.
+
+    Kernels are compiled for no length, but a large enough batch takes 64-bit arithmetic.
+    """
+    longest = min(limits.tokens, limits.seq_len)
+    most = min(limits.tokens, limits.requests * longest)
+    ragged = [1, min(2, longest), 1][: limits.requests]
+    # Requests without tokens cost nothing to plan, and still count towards a batch's size.
+    full = [min(longest, max(most - i * longest, 0)) for i in range(limits.requests)]
+    # An engine's table may be wider than its longest sequence needs.
+    widest = 2 * (limits.seq_len // (page_size * shard.world) + shard.interleave + 1)
+    for query_lens, seq_lens, width in (
+        ([1], [1], 1),
+        (ragged, ragged, 2),
+        (ragged, [limits.seq_len, *ragged[1:]], widest),
+        (full, [limits.seq_len, *full[1:]], widest),
+    ):
+        table = torch.empty(len(seq_lens), width, dtype=torch.int32, device="meta")
+        yield host_batch(query_lens, seq_lens, table, shard=shard)
+        starts, lengths = table.new_empty(len(table) + 1), table.new_empty(len(table))
+        yield device_batch(
+            starts, lengths, table, tokens=sum(query_lens), max_query_len=longest, shard=shard
+        )

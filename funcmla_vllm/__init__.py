@@ -1,0 +1,49 @@
+"""funcmla as the vLLM backend `FUNCMLA`.
+
+vLLM calls `register` in each of its processes, whichever backend was chosen. So this package
+stands beside `funcmla`, and this module imports neither that nor anything that vLLM has not.
+"""
+
+import copyreg
+import logging
+from enum import Enum
+from typing import Any
+
+NAME = "FUNCMLA"
+KNOWN_RELEASE = "0.35"
+
+# Under vLLM's own logger, so that its settings apply.
+logger = logging.getLogger("vllm.funcmla")
+
+
+def register() -> None:
+    """Adds the name `FUNCMLA` to vLLM's attention backends and to its MLA prefill backends."""
+    try:
+        from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+        for names, path in (
+            (AttentionBackendEnum, f"{__name__}.backend.Backend"),
+            (MLAPrefillBackendEnum, f"{__name__}.prefill.PrefillBackend"),
+        ):
+            if NAME not in names.__members__:
+                names.register(NAME, path)
+                copyreg.pickle(names, _reduce)
+    except (ImportError, AttributeError, TypeError) as error:
+        # An exception would stop vLLM even for those who chose another backend.
+        logger.warning(
+            "--attention-backend %s needs vLLM %s, and is not available in this one (%r)",
+            NAME,
+            KNOWN_RELEASE,
+            error,
+        )
+
+
+def _reduce(member: Enum) -> Any:
+    """A spawned worker unpickles its config before it loads plugins, so it lacks our name."""
+    return (_ours, (type(member),)) if member.name == NAME else member.__reduce_ex__(4)
+
+
+def _ours(names: type[Enum]) -> Enum:
+    register()
+    return names[NAME]

@@ -1,0 +1,67 @@
+"""funcmla's values for a vLLM configuration."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from vllm.config import VllmConfig
+from vllm.distributed.parallel_state import get_dcp_group
+from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
+
+import funcmla as fm
+
+
+class Functions(NamedTuple):
+    decode: Any  # over this rank's keys alone, as vLLM merges the ranks' states itself
+    prefill: Any
+
+
+class Settings(NamedTuple):
+    limits: fm.Limits
+    max_keys: int
+    shard: fm.Shard
+    group: Any  # the ranks that share the context, or None
+
+    def functions(self, scale: float) -> Functions:
+        return _functions(scale, self.max_keys, self.group)
+
+
+@cache
+def _functions(scale: float, max_keys: int, group: Any) -> Functions:
+    """The layers share these, because a batch keeps its plans and launches for each function."""
+    heads = "replicated" if group is None else "sharded"
+    prefill = fm.mla(scale, max_keys=max_keys, group=group, heads=heads)
+    return Functions(fm.jit(fm.attention(scale)), prefill)
+
+
+def settings_of(config: VllmConfig, page_size: int, sharded: bool) -> Settings:
+    scheduler, shard, group = config.scheduler_config, fm.Shard(), None
+    limits = fm.Limits(
+        tokens=scheduler.max_num_batched_tokens,
+        requests=scheduler.max_num_seqs,
+        seq_len=config.model_config.max_model_len,
+    )
+    if sharded:
+        ranks, interleave = get_dcp_group(), config.parallel_config.cp_kv_cache_interleave_size
+        shard = fm.Shard(ranks.rank_in_group, ranks.world_size, interleave)
+        group = ranks.device_group
+    # A chunk holds at least a page from every rank.
+    return Settings(limits, max(chosen_max_keys(config), page_size * shard.world), shard, group)
+
+
+def vllm_max_keys(config: VllmConfig) -> int:
+    """Returns the size of chunk for which vLLM's profiling run sets memory aside."""
+    return int(MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(config))
+
+
+def chosen_max_keys(config: VllmConfig) -> int:
+    extra = config.additional_config
+    match extra.get("funcmla", {}) if isinstance(extra, dict) else {}:
+        case {"max_keys": keys, **others} if type(keys) is int and keys > 0 and not others:
+            return keys
+        case options if options == {}:
+            return vllm_max_keys(config)
+        case options:
+            raise ValueError(
+                f'--additional-config has "funcmla": {options!r}; its one option is a positive '
+                'integer, as in {"funcmla": {"max_keys": 16384}}'
+            )

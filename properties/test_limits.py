@@ -1,0 +1,133 @@
+"""Within an engine's limits, no batch needs more memory than the bound, or a kernel that is cold.
+
+The calls are lowered on meta tensors for an H100, so they can be as large as real ones.
+"""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import funcmla as fm
+from funcmla.compiler.recorder import lower
+from funcmla.compiler.rehearsal import rehearse
+from funcmla.core.call import checked_call
+from funcmla.core.groups import Group
+from funcmla.testing import MODELS
+
+pytestmark = pytest.mark.kernels
+META = {"device": "meta", "dtype": torch.bfloat16}
+
+
+class AbsentRanks(Group):
+    all_gather = all_to_all = None
+
+    def __init__(self, world):
+        self.world = world
+
+    def rank(self):
+        return 0
+
+    def size(self):
+        return self.world
+
+
+class Step(NamedTuple):
+    """One batch of an engine."""
+
+    query_lens: list[int]
+    contexts: list[int]
+    model: str = "deepseek"
+    heads: int = 128
+    page_size: int = 64
+    max_keys: int = 16384
+    world: int = 1
+    split: str = "replicated"
+    stored: torch.dtype = torch.bfloat16
+    masked: bool = False
+    backend: str = "hopper"
+
+    @property
+    def shard(self):
+        return fm.Shard(0, self.world)
+
+    def limits(self):
+        longest = max(map(sum, zip(self.query_lens, self.contexts, strict=True)))
+        tokens = max(sum(self.query_lens), 1)
+        return fm.Limits(tokens=tokens, requests=len(self.contexts), seq_len=max(longest, 1))
+
+    def mla(self):
+        group = AbsentRanks(self.world) if self.world > 1 else None
+        mask = (lambda r, h, q, k: (k / 3 < q) | (k < 4)) if self.masked else None
+        options = {"group": group, "heads": self.split, "backend": self.backend}
+        return fm.mla(0.1, mask_mod=mask, max_keys=self.max_keys, **options)
+
+    def call(self):
+        (latent, rope, nope, value), tokens = MODELS[self.model], sum(self.query_lens)
+        pages = torch.empty(8, self.page_size, latent + rope, device="meta", dtype=self.stored)
+        kv_b = torch.empty(self.heads * (nope + value), latent, **META)
+        width = self.limits().seq_len // self.page_size + 1
+        table = torch.empty(len(self.contexts), width, device="meta", dtype=torch.int32)
+        seq_lens = [*map(sum, zip(self.query_lens, self.contexts, strict=True))]
+        return checked_call(
+            torch.empty(tokens, self.heads, nope + rope, **META),
+            fm.Cache(pages, latent_dim=latent, rope_dim=rope),
+            fm.host_batch(self.query_lens, seq_lens, table, shard=self.shard),
+            fm.Weights.from_kv_b(kv_b, self.heads, nope),
+            None,
+            torch.empty(tokens, latent + rope, **META),
+        )
+
+
+@st.composite
+def steps(draw):
+    max_keys = draw(st.sampled_from([1024, 16384, 65536]))
+    new = st.sampled_from([0, 1, 1, 2, 32]) | st.integers(0, 5000)
+    cached = st.sampled_from([0, 100]) | st.integers(0, 4 * max_keys)
+    requests = draw(st.lists(st.tuples(new, cached), min_size=1, max_size=6))
+    return Step(
+        *map(list, zip(*requests, strict=True)),
+        model=draw(st.sampled_from(["deepseek", "glm-4.7-flash", "mistral-small-4", "minicpm3"])),
+        heads=draw(st.sampled_from([1, 5, 16, 128])),
+        page_size=draw(st.sampled_from([1, 16, 64])),
+        max_keys=max_keys,
+        world=draw(st.sampled_from([1, 1, 2, 8])),
+        split=draw(st.sampled_from(["replicated", "sharded"])),
+        stored=draw(st.sampled_from([torch.bfloat16, torch.float8_e4m3fn])),
+        masked=draw(st.booleans()),
+        backend=draw(st.sampled_from(["hopper", "triton"])),
+    )
+
+
+def needed_and_bound(step):
+    mla, call = step.mla(), step.call()
+    bound = fm.workspace_bound(mla, call.cache, call.weights, step.limits())
+    return lower(mla, call).workspace_bytes, bound
+
+
+@settings(max_examples=settings().max_examples * 2)
+@given(step=steps())
+@example(step=Step([8192], [0]))
+@example(step=Step([32] * 256, [2000] * 256, world=4, split="sharded"))
+@example(step=Step([32, 4000, 32, 4000], [9000] * 4))
+def test_no_batch_needs_more_than_the_workspace_bound(step):
+    needed, bound = needed_and_bound(step)
+    assert needed <= bound
+
+
+def test_many_short_requests_come_close_to_the_bound():
+    needed, bound = needed_and_bound(Step([32] * 256, [2000] * 256))
+    assert 0.8 * bound < needed <= bound
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(step=steps())
+@example(step=Step([1] * 8192, [2**21] * 8192, max_keys=2**20))  # it takes 64-bit arithmetic
+def test_a_warm_up_finds_every_kernel_that_a_batch_launches(step):
+    mla, call = step.mla(), step.call()
+    tape = rehearse(mla, call.q, call.cache, call.weights, step.limits(), step.shard)
+    warm = {launch.without_tensors().variant for x in tape.steps for launch in x.launches}
+    launched = [launch for x in lower(mla, call).steps for launch in x.launches]
+    assert [launch.name for launch in launched if launch.variant not in warm] == []
