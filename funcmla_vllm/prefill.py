@@ -31,11 +31,9 @@ class PrefillBackend(MLAPrefillBackend):
         out: None = None,
         output_scale: None = None,
     ) -> Tensor | WithLse:
-        starts, longest = (
-            self._prefill_metadata.query_start_loc,
-            self._prefill_metadata.max_query_len,
-        )
-        state = self._attend(q, k, v, starts, starts, longest, causal=True)
+        step = self._prefill_metadata
+        starts = step.query_start_loc
+        state = self._attend(q, k, v, starts, starts, step.max_query_len, causal=True)
         return state if return_softmax_lse else state[0]
 
     def run_prefill_context_chunk(

@@ -1,0 +1,1 @@
+"""Racing vLLM's MLA backends in whole engines."""

@@ -1,0 +1,50 @@
+"""vLLM's CPU worker, with stand-ins for the few compiled operators that it reaches."""
+
+import contextlib
+import os
+
+import torch
+from vllm import _custom_ops as ops
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+import funcmla as fm
+from funcmla.interop.vllm import concat_and_cache_mla
+
+
+class Worker(CPUWorker):
+    def __init__(self, *args, **kwargs):
+        torch.ops._C.init_cpu_memory_env = lambda nodes: None  # it binds memory to a NUMA node
+        ops.concat_and_cache_mla = concat_and_cache_mla
+        mend_interpreter()
+        if os.environ.get("LOSE_A_KEY"):
+            lose_a_key()
+        super().__init__(*args, **kwargs)
+
+    def _maybe_get_memory_pool_context(self, tag):
+        return contextlib.nullcontext()
+
+
+def lose_a_key():
+    """Plants a fault: each prompt that follows cached keys is taken to be one key shorter."""
+    host_batch = fm.host_batch
+
+    def shorter(new, whole, table, **options):
+        whole = [max(n, length - 1) for n, length in zip(new, whole, strict=True)]
+        return host_batch(new, whole, table, **options)
+
+    fm.host_batch = shorter
+
+
+def mend_interpreter():
+    """Fills two gaps in Triton 3.9's interpreter, which only vLLM's DCP kernels meet."""
+    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+
+    InterpretedFunction.constexprs = property(
+        lambda self: [n for n, kind in self.fn.__annotations__.items() if "constexpr" in str(kind)]
+    )
+    load = InterpreterBuilder.create_masked_load
+
+    def masked_load(self, pointers, mask, *args, **kwargs):  # it widens a mask, then refuses it
+        return load(self, pointers, TensorHandle(mask.data != 0, mask.dtype), *args, **kwargs)
+
+    InterpreterBuilder.create_masked_load = masked_load

@@ -1,0 +1,76 @@
+"""Runs an engine, and measures its log-probs against those of transformers in float32.
+
+The reference is given the engine's own tokens, so a near tie cannot make the two drift apart.
+`measure` runs this file in a process of its own.
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+from random import Random
+
+import torch
+
+from benchmarks.engine.start import generate, greedy, random_tokens, start_engine
+
+DEFAULTS = {"max_model_len": 4096, "max_num_seqs": 8, "kv_cache_memory_bytes": 2**26}
+
+
+def measure(model, backend, lengths, new, options, environment, reference=None):
+    """Returns the mean and the greatest error in prefill and in decode, and what the engine did."""
+    job = [str(model), str(reference or model), backend, lengths, new, options]
+    command = [sys.executable, "-m", __name__, json.dumps(job)]
+    child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    reports = [x[7:] for x in child.stdout.splitlines() if x.startswith("REPORT ")]
+    assert reports, child.stdout[-3000:] + child.stderr[-5000:]
+    return json.loads(reports[0]) | {"log": child.stdout + child.stderr}
+
+
+def errors(reference, results):
+    from transformers import AutoModelForCausalLM
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(reference, dtype=torch.float32).to(device)
+    found = {"prefill": [], "decode": []}
+    for result in results:
+        prompt, answer = result.prompt_token_ids, result.outputs[0]
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + list(answer.token_ids)], device=device)).logits
+        truth = logits[0].log_softmax(-1).cpu()
+        steps = (result.prompt_logprobs or [None] * len(prompt))[1:] + answer.logprobs
+        for position, step in enumerate(steps):
+            for token, entry in (step or {}).items():
+                error = abs(entry.logprob - truth[position, token].item())
+                found["prefill" if position < len(prompt) else "decode"].append(error)
+    found = {phase: torch.tensor(each) for phase, each in found.items()}
+    return {phase: {"mean": x.mean().item(), "max": x.max().item()} for phase, x in found.items()}
+
+
+def kernels_loaded():
+    return len(getattr(sys.modules.get("funcmla.kernels.runtime.launch"), "_loaded", ()))
+
+
+def main(model, reference, backend, lengths, new, options):
+    llm = start_engine(Path(model), backend, disable_log_stats=False, **DEFAULTS | options)
+    random, warm = Random(0), kernels_loaded()
+    prompts = [random_tokens(random, length) for length in lengths]
+    results = generate(llm, prompts, greedy(new, logprobs=5, prompt_logprobs=0))
+    # Asking for a prompt's log-probs skips the prefix cache, so this round does not.
+    longer = [prompt + random_tokens(random, 9) for prompt in prompts]
+    results += generate(llm, longer, greedy(new, logprobs=5))
+    drafts = [x.value for x in llm.get_metrics() if x.name.endswith("num_draft_tokens")]
+    report = errors(reference, results) | {
+        "cached": sum(result.num_cached_tokens for result in results),
+        "drafts": sum(drafts),
+        "compiled late": kernels_loaded() - warm,
+        "imported funcmla": "funcmla" in sys.modules,
+    }
+    print("REPORT", json.dumps(report), flush=True)
+    with contextlib.suppress(RuntimeError):  # without a GPU, its last step raises
+        llm.llm_engine.engine_core.shutdown()
+
+
+if __name__ == "__main__":
+    main(*json.loads(sys.argv[1]))

@@ -1,0 +1,92 @@
+"""Real vLLM engines on the CPU, in float32."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+from http.client import HTTPConnection
+
+import pytest
+
+from tests.engine.log_probs import measure
+
+pytestmark = pytest.mark.engine
+
+# Prompts are cut across steps of 48 tokens, and their keys into chunks of 64.
+CHUNKED = {
+    "dtype": "float32",
+    "block_size": 16,
+    "enforce_eager": True,
+    "max_num_batched_tokens": 48,
+    "enable_prefix_caching": True,
+    "additional_config": {"funcmla": {"max_keys": 64}},
+}
+DCP = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+CASES = {
+    "one_rank": {},
+    "dcp": DCP,
+    "interleave_4": DCP | {"cp_kv_cache_interleave_size": 4},
+}
+
+
+def worst(report):
+    return max(report["prefill"]["max"], report["decode"]["max"])
+
+
+def run(model, environment, **options):
+    return measure(model, "FUNCMLA", [1, 17, 70, 150], 4, CHUNKED | options, environment)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_chunked_prefill_with_prefix_hits_equals_transformers(case, small_model, on_cpu):
+    report = run(small_model, on_cpu, **CASES[case])
+    assert worst(report) < 1e-4 and report["cached"] > 0
+
+
+def test_drafts_under_dcp_equal_transformers(small_model, on_cpu):
+    drafts = {"model": str(small_model), "num_speculative_tokens": 3}
+    report = run(small_model, on_cpu, **CASES["interleave_4"], speculative_config=drafts)
+    assert worst(report) < 1e-4 and report["drafts"] > 0
+
+
+def test_a_float8_cache_does_not_round_a_prompts_own_keys(small_model, on_cpu):
+    options = CHUNKED | {"kv_cache_dtype": "fp8", "max_num_batched_tokens": 256}
+    options |= {"enable_prefix_caching": False}
+    report = measure(small_model, "FUNCMLA", [70, 100], 4, options, on_cpu)
+    assert report["prefill"]["max"] < 1e-4 < report["decode"]["mean"] < 0.1
+
+
+def test_a_lost_key_is_seen(small_model, on_cpu):
+    assert run(small_model, on_cpu | {"LOSE_A_KEY": "1"})["prefill"]["mean"] > 1e-2
+
+
+def post(port, path, body):
+    connection = HTTPConnection("127.0.0.1", port, timeout=300)
+    connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+    return json.load(connection.getresponse())
+
+
+def test_vllm_serve_answers_a_request(small_model, on_cpu):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    flags = f"""--attention-backend FUNCMLA --host 127.0.0.1 --port {port} --tokens-only
+        --dtype float32 --max-model-len 4096 --max-num-seqs 8 --max-num-batched-tokens 256
+        --enforce-eager --kv-cache-memory-bytes {2**26} --gpu-memory-utilization 0.02"""
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(small_model)]
+    # A spawned engine must unpickle the backend's name before it has loaded any plugin.
+    environment = on_cpu | {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    sampling = {"max_tokens": 8, "detokenize": False, "ignore_eos": True}
+    request = {"token_ids": list(range(3, 700)), "sampling_params": sampling}
+    answer, deadline = None, time.monotonic() + 600
+    with subprocess.Popen(command + flags.split(), env=environment) as server:
+        try:
+            while answer is None and server.poll() is None and time.monotonic() < deadline:
+                try:
+                    answer = post(port, "/inference/v1/generate", request)
+                except ConnectionError:
+                    time.sleep(1)
+        finally:
+            server.terminate()
+    assert len(answer["choices"][0]["token_ids"]) == 8
