@@ -1,7 +1,7 @@
 """Reading a Hugging Face `config.json` as transformers' attention modules do.
 
-An entry that would change the attention is followed or refused. One that only seems to, because
-transformers passes over it too, is warned of.
+An entry that would change the attention is followed or refused. One is warned of if it only seems
+to, because transformers passes over it too, or if the result may still be what the caller needs.
 """
 
 import math
@@ -136,18 +136,12 @@ def _dense_text_model(whole: Entries) -> dict[str, Any]:
 
 def _refuse_unsupported(config: Entries) -> None:
     asked = {name: meaning for name, meaning in UNSUPPORTED.items() if config.get(name)}
-    if not flag(config, "is_causal", True):
-        asked["is_causal"] = "attention in both directions"
-    if config.get("attention_method") not in (None, "MLA"):
+    if str(config.get("attention_method") or "MLA").upper() != "MLA":
         asked["attention_method"] = "another kind of attention"
     if config["model_type"] == "longcat_flash":
         asked |= {
             x: "a latent that is not scaled" for x in LONGCAT_SCALES if not flag(config, x, True)
         }
-    layers = section(config, "per_layer_config")
-    varying = (str(name) for layer in layers for name in section(layers, layer))
-    if any(name in UNSUPPORTED or any(x in name for x in _OF_ATTENTION) for name in varying):
-        asked["per_layer_config"] = "attention that differs between layers"
     for name, meaning in asked.items():
         raise ValueError(
             f"{name} is {config[name]!r}, which asks for {meaning}; the layer reads configs "
@@ -160,6 +154,13 @@ def _warn_of_ignored(config: Entries, heads: int, width: int) -> None:
     for name in FOREIGN + LONGCAT_SCALES * (kind != "longcat_flash"):
         if config.get(name):
             warn_ignored(name, config[name], f"transformers does not read it for {kind}")
+    if not flag(config, "is_causal", True):
+        reason = "it is causal unless you pass attend=mla(scale, causal=False)"
+        warn_ignored("is_causal", config["is_causal"], reason)
+    layers = section(config, "per_layer_config")
+    varying = (str(name) for layer in layers for name in section(layers, layer))
+    if any(name in UNSUPPORTED or any(x in name for x in _OF_ATTENTION) for name in varying):
+        warn_ignored("per_layer_config", layers, "it takes the top level's values for every layer")
     types = config.get("layer_types")
     if isinstance(types, list | tuple) and any(x != "full_attention" for x in types):
         warn_ignored("layer_types", types, f"every layer of {kind} has full attention")

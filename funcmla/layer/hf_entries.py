@@ -34,7 +34,8 @@ def number(entries: Entries, name: str) -> float:
 
 def flag(entries: Entries, name: str, default: bool) -> bool:
     """Returns False for null, as transformers does. The text "false" would count as true."""
-    if (value := entries.get(name, default)) not in (True, False, None):
+    value = entries.get(name, default)
+    if value not in (True, False, None) and str(value).lower() != "true":
         raise TypeError(f"{name} must be true or false, got {value!r}")
     return bool(value)
 

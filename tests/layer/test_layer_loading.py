@@ -140,9 +140,7 @@ def test_what_is_not_there_is_named(tmp_path):
         ({"quantization_config": {"transform_config": {"R1": {}}}}, "has a transform_config"),
         ({"rope_scaling": {"factor": 40, "beta_fast": 32}}, "has factor, beta_fast but no type"),
         ({"rope_parameters": {"short_factor": [1, 2]}}, "has short_factor but no type"),
-        ({"is_causal": False}, "is_causal is False"),
         ({"attention_method": "LSA"}, "attention_method is 'LSA'"),
-        ({"per_layer_config": {"1": {"rope_theta": 5}}}, "per_layer_config is .*differs"),
         ({"model_type": None, "architectures": ["DeepseekV32ForCausalLM"]}, "DeepseekV32"),
         ({"model_type": ["deepseek_v2"]}, "model_type"),
         ({"model_type": "deepseek_v32"}, "'deepseek_v32' is sparse"),
@@ -192,6 +190,12 @@ def test_entries_of_the_wrong_type_are_named(change, name):
         fm.LayerConfig.from_hf(CONFIG | change)
 
 
+def test_text_that_can_mean_only_one_thing_is_read():
+    assert fm.LayerConfig.from_hf(
+        CONFIG | {"attention_bias": "True", "attention_method": "mla"}
+    ).bias
+
+
 @pytest.mark.parametrize(
     ("kept", "ignored", "name"),
     [
@@ -212,9 +216,11 @@ def test_entries_of_the_wrong_type_are_named(change, name):
         ({}, {"attn_logit_softcapping": 30}, "attn_logit_softcapping"),
         ({}, {"mla_scale_q_lora": True}, "mla_scale_q_lora"),
         ({}, {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+        ({}, {"is_causal": False}, "is_causal = False.*causal=False"),
+        ({}, {"per_layer_config": {"1": {"rope_theta": 5}}}, "per_layer_config"),
     ],
 )
-def test_an_entry_that_transformers_passes_over_is_warned_of(kept, ignored, name):
+def test_an_entry_that_the_layer_passes_over_is_warned_of(kept, ignored, name):
     with pytest.warns(UserWarning, match=f"ignores the config's .*{name}") as caught:
         config = fm.LayerConfig.from_hf(CONFIG | kept | ignored)
     assert len(caught) == 1 and config == fm.LayerConfig.from_hf(CONFIG | kept)
