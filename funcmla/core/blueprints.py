@@ -8,6 +8,7 @@ The compiler reuses a graph as long as all that the traced code has read is the 
 function it compares only the code. So each part is either read in full, or pinned by `closures`.
 """
 
+import copy
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -16,6 +17,8 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from funcmla.core import closures
@@ -57,6 +60,8 @@ class _Parts:
         if isinstance(value, Tensor):
             self.tensors.append(value)
             return _input, 0, len(self.tensors) - 1
+        if isinstance(value, np.ndarray):  # as the compiler regards NumPy's numbers too
+            return self._call(_array, torch.from_numpy(value))
         if isinstance(value, MethodType):
             return self._call(MethodType, value.__func__, value.__self__)
         if isinstance(value, partial):
@@ -86,7 +91,9 @@ class _Parts:
         if parts is not None:
             return self._call(closures.function, key, *parts)
         if key is not None:
-            return closures.pinned, key
+            state = [(name, getattr(value, name)) for name in closures.assigned_names(value)]
+            state = [pair for pair in state if isinstance(pair[1], (Tensor, int, float))]
+            return self._call(_updated, key, *state) if state else (closures.pinned, key)
         if hasattr(value, "_named") and not (self.all_on_gpu and value._named.fixed):
             return self._call(by_handle, value._handle)
         kind = type(value)
@@ -104,13 +111,25 @@ def _partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> 
     return partial(function, *args, **keywords)
 
 
+def _array(tensor: Tensor) -> Any:
+    return tensor.numpy()[()]
+
+
 def _collection(kind: Any, *items: Any) -> Any:
     return kind(items)
 
 
 def _instance(kind: Any, *state: tuple[str, Any]) -> Any:
     """Returns an object with these attributes, which its constructor might not leave alone."""
-    instance = object.__new__(kind)
+    return _with(object.__new__(kind), state)
+
+
+def _updated(key: int, *state: tuple[str, Any]) -> Any:
+    """Returns a pinned object as it will be once the traced code's assignments have been made."""
+    return _with(copy.copy(closures.pinned(key)), state)
+
+
+def _with(instance: Any, state: Sequence[tuple[str, Any]]) -> Any:
     for name, value in state:
         object.__setattr__(instance, name, value)
     return instance
@@ -131,7 +150,10 @@ def _builder(blueprint: Any) -> Builder:
 
 
 def _has_inputs(blueprint: Any) -> bool:
-    return type(blueprint) is tuple and (blueprint[0] is _input or any(map(_has_inputs, blueprint)))
+    """Returns whether what it builds may differ between calls."""
+    if type(blueprint) is not tuple:
+        return False
+    return blueprint[0] in (_input, _updated) or any(map(_has_inputs, blueprint))
 
 
 def _name_for_good(blueprint: Any) -> str:

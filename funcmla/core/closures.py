@@ -4,6 +4,7 @@ Traced code cannot ask what a function defined there has captured, nor insist on
 Both take the compiler's private records of values, and every use of those is here.
 """
 
+import copyreg
 import dis
 from dataclasses import is_dataclass
 from enum import Enum
@@ -39,12 +40,25 @@ def open_up(value: Any) -> tuple[int | None, Any]:
 
 def attribute_names(value: Any) -> list[str]:
     """Returns those of an object in traced code, where `__dict__` lacks the ones set there."""
+    older = [*_slot_names(type(value)), *getattr(value, "__dict__", ())]
+    older = [name for name in older if hasattr(value, name)]
+    return [*older, *[name for name in assigned_names(value) if name not in older]]
+
+
+def assigned_names(value: Any) -> tuple[str, ...]:
+    """Returns the attributes that traced code has set, which happens only after its graph runs."""
     from torch._dynamo.comptime import comptime
 
     names: tuple[str, ...] = ()
     comptime(_look_at_attributes)
-    older = getattr(type(value), "__slots__", ()) or list(value.__dict__)
-    return [*older, *[name for name in names if name not in older]]
+    return names
+
+
+def _slot_names(kind: Any) -> tuple[str, ...]:
+    return tuple(copyreg._slotnames(kind))  # type: ignore[attr-defined]
+
+
+_slot_names._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def pinned(key: int) -> Any:
@@ -62,24 +76,32 @@ def _look(context: Any) -> None:
     """Runs while `open_up` is being traced, and sets its variables."""
     from torch._dynamo import variables
     from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
 
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     names, constant = tracer.symbolic_locals, variables.ConstantVariable.create
     record = names["value"].realize()
     if isinstance(record, variables.NestedUserFunctionVariable):
-        cells = record.closure.items if record.closure else ()
+        closure: Any = record.closure
+        cells = closure.items if closure else ()
         defaults = [part or constant(None) for part in (record.defaults, record.kwdefaults)]
         captured = map(tracer.output.side_effects.load_cell, cells)
         names["parts"] = variables.TupleVariable([*defaults, *captured])
         keep = record.get_code(), record.get_globals()
     else:
         is_object = isinstance(record, variables.UserDefinedObjectVariable)
-        keep = record.value if is_object else record.as_python_constant()
+        if isinstance(record, variables.functions.WrapperUserFunctionVariable):
+            keep = record.wrapper_obj  # as `functools.cache` makes
+        else:
+            keep = record.value if is_object else record.as_python_constant()
         if is_object and (is_dataclass(keep) or _is_new(record)):
             return
         if isinstance(record, variables.UserFunctionVariable) and _can_be_copied(keep):
             names["from_outside"] = constant(True)
             keep = keep.__code__, keep.__globals__
+            if record.source is not None:
+                scope = AttrSource(record.source, "__globals__")
+                install_guard(scope.make_guard(GuardBuilder.ID_MATCH))
         elif record.source is not None:
             install_guard(record.source.make_guard(GuardBuilder.ID_MATCH))
     _kept.append(keep)
@@ -114,7 +136,7 @@ def _can_be_copied(value: Any, *enclosing: FunctionType) -> bool:
     except ValueError:  # a variable that has no value yet
         return False
     held += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-    return bool(held) and all(_is_plain(part, value, *enclosing) for part in held)
+    return all(_is_plain(part, value, *enclosing) for part in held)
 
 
 def _is_plain(value: Any, *enclosing: FunctionType) -> bool:

@@ -6,6 +6,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -69,6 +70,19 @@ class Doubled:
         return within(self.size + self.extra + self.more, *indices)
 
 
+@dataclass(slots=True)
+class Sized:
+    size: int
+
+
+@dataclass(slots=True)
+class Slotted(Sized):
+    extra: int = 1
+
+    def __call__(self, *indices):
+        return within(self.size + self.extra, *indices)
+
+
 class Pair(NamedTuple):
     first: object
     second: object
@@ -88,6 +102,9 @@ MASKS = {
     "object": Window,
     "module": Module,
     "dataclass": Doubled,
+    "inherited slots": Slotted,
+    "NumPy number": lambda size: window(np.int64(size)),
+    "NumPy field": lambda size: Slotted(np.int64(size)),
     "named tuple": lambda size: Pair(window(99), window(size)),
     "shipped": fm.sliding_window,
     "combined": lambda size: and_masks(window(99), window(size)),
@@ -134,6 +151,34 @@ def test_a_wrapper_is_not_taken_for_what_it_wraps():
 def test_a_change_to_an_object_is_seen(kind):
     mask = kind(0)
     assert_each_is_used(masked, (setattr(mask, "size", size) or mask for size in (5, 40)))
+
+
+@pytest.mark.parametrize("kind", [Window, Module, Doubled])
+@pytest.mark.parametrize("form", [int, torch.tensor])
+def test_an_attribute_that_is_set_inside_is_seen(kind, form):
+    def step(size):
+        mask.size = size
+        return masked(mask)
+
+    mask = kind(0)
+    assert_each_is_used(step, map(form, (5, 40, 9)))
+
+
+def test_each_cached_function_is_used():
+    assert_each_is_used(masked, (functools.lru_cache(0)(window(size)) for size in (5, 40)))
+
+
+def test_one_code_with_other_globals_is_another_mask():
+    code = compile("lambda r, h, q, k: q - k < size", "<mask>", "eval")
+    assert_each_is_used(masked, (eval(code, {"size": size}) for size in (5, 40)))
+
+
+def test_a_new_function_that_captures_nothing_compiles_nothing():
+    counter = CompileCounterWithBackend("eager")
+    step = torch.compile(masked, backend=counter, fullgraph=True)
+    for _ in range(3):
+        step(lambda *indices: within(5, *indices))
+    assert counter.frame_count == 1
 
 
 @fm.partition
