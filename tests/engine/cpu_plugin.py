@@ -1,4 +1,4 @@
-"""The entry point of the tests' platform, apart because vLLM loads it while it imports platforms."""
+"""The entry point of the tests' platform. vLLM loads it before a platform can be imported."""
 
 
 def platform():

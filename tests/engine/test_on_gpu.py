@@ -1,0 +1,100 @@
+"""With each of vLLM's features, FUNCMLA errs hardly more than the backend that vLLM would choose.
+
+The engines all start at once, and each needs about 2 GB of GPU memory.
+"""
+
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from benchmarks.engine.model import save_model
+from benchmarks.engine.start import DECODE_GRAPHS
+from tests.engine.log_probs import measure
+
+pytestmark = [pytest.mark.engine, pytest.mark.gpu]
+
+LENGTHS = [1, 17, 64, 200, 333, 1500, 3000]
+EAGER = {"enforce_eager": True, "enable_prefix_caching": False, "max_num_batched_tokens": 8192}
+CHUNKED = {
+    "max_num_batched_tokens": 300,
+    "enable_prefix_caching": True,
+    "additional_config": {"funcmla": {"max_keys": 1024}},
+}
+FLOAT8_CACHE = {"kv_cache_dtype": "fp8"}
+DRAFTS = {"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+FEATURES = {
+    "plain": EAGER,
+    "chunked prefill and prefix caching": EAGER | CHUNKED,
+    "float8 cache": EAGER | FLOAT8_CACHE,
+    "float8 weights": EAGER,
+    "drafts": EAGER | {"speculative_config": DRAFTS},
+    "graphs": CHUNKED | DECODE_GRAPHS,
+    "compiler": CHUNKED,
+    "all together": CHUNKED | FLOAT8_CACHE | {"speculative_config": DRAFTS},
+}
+IN_FLOAT8 = "float8 weights", "all together"
+PREFILL_ALONE = {"attention_config": {"mla_prefill_backend": "FUNCMLA"}}
+
+
+def save_in_float8(model, folder):
+    """Copies a model into DeepSeek-V3's layout: e4m3, with a scale for each 128 × 128 block."""
+    shutil.copytree(model, folder)
+    tensors = load_file(model / "model.safetensors")
+    for name in [name for name in tensors if "_proj" in name]:
+        (rows, columns), weight = tensors[name].shape, tensors[name].float()
+        scales = torch.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448
+        spread = torch.kron(scales, torch.ones(128, 128))[:rows, :columns]
+        tensors[name] = (weight / spread).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = scales
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((model / "config.json").read_text())
+    config["quantization_config"] = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def reports(request, environment, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    model = save_model(folder / "plain", layers=2, hidden=256, heads=16)
+    float8 = save_in_float8(model, folder / "float8")
+    selected = {
+        x.callspec.params["feature"] for x in request.session.items if x.path == request.path
+    }
+    jobs = {
+        (feature, backend): (float8 if feature in IN_FLOAT8 else model, backend, options)
+        for feature, options in FEATURES.items()
+        for backend in ("FUNCMLA", None)
+        if feature in selected
+    }
+    if "graphs" in selected:
+        jobs["graphs", "prefill alone"] = model, None, FEATURES["graphs"] | PREFILL_ALONE
+    with ThreadPoolExecutor(len(jobs) if os.cpu_count() >= 8 else 2) as pool:
+        yield {
+            key: pool.submit(measure, saved, backend, LENGTHS, 32, options, environment, model)
+            for key, (saved, backend, options) in jobs.items()
+        }
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_it_errs_no_more_than_vllms_own_backend(feature, reports):
+    found = {name: job.result() for (its, name), job in reports.items() if its == feature}
+    theirs, ours = found.pop(None), found["FUNCMLA"]
+    for name, report in found.items():
+        for phase in ("prefill", "decode"):
+            error, their_error = report[phase]["mean"], theirs[phase]["mean"]
+            print(f"{feature}, {name}, {phase}: {error:.2e} against {their_error:.2e}")
+            assert error <= 1.2 * their_error
+    assert not theirs["imported funcmla"]
+    assert "funcmla is compiling" in ours["log"] and ours["compiled late"] == 0
+    assert (ours["cached"] > 0) == FEATURES[feature]["enable_prefix_caching"]
+    assert (ours["drafts"] > 0) == ("speculative_config" in FEATURES[feature])

@@ -1,0 +1,44 @@
+"""What vLLM chooses, refuses and warns of before it loads any weights."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.engine
+
+REFUSED = {
+    "--kv-cache-dtype is fp8_e5m2": {"engine": {"kv_cache_dtype": "fp8_e5m2"}},
+    "--enable-lora": {"engine": {"enable_lora": True}},
+    "--additional-config": {"engine": {"additional_config": {"funcmla": {"max_keys": "many"}}}},
+    "sparse": {"layer": {"use_sparse": True}},
+    "sliding window": {"layer": {"has_sliding_window": True}},
+    "not MLA": {"layer": {"use_mla": False}},
+}
+WARNED = {
+    "use_prefill_query_quantization": {
+        "engine": {"attention_config": {"use_prefill_query_quantization": True}}
+    },
+    r"tested with vLLM 0\.35, not 0\.99": {"release": "0.99.0"},
+}
+
+
+def start_up(model, environment, platform, settings):
+    command = [sys.executable, "-m", "tests.engine.start_up", model, platform, json.dumps(settings)]
+    child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert not child.returncode, child.stderr[-5000:]
+    return json.loads(child.stdout.rpartition("REPORT ")[2]), child.stdout + child.stderr
+
+
+def test_rocm_selects_both_backends_and_refusals_name_their_cause(small_model, on_cpu):
+    accepted = [{}, {"engine": {"kv_cache_dtype": "fp8"}}, *WARNED.values()]
+    report, log = start_up(small_model, on_cpu, "gfx942", [*REFUSED.values(), *accepted])
+    assert not report["imported funcmla before it was needed"]
+    refusals, choices = report["outcomes"][: len(REFUSED)], report["outcomes"][len(REFUSED) :]
+    for cause, message in zip(REFUSED, refusals, strict=True):
+        assert cause in message
+    assert choices == [["FUNCMLA", "FUNCMLA"]] * len(accepted)
+    for warning in WARNED:
+        assert len(re.findall(f"--attention-backend FUNCMLA .*{warning}", log)) == 1
