@@ -30,6 +30,9 @@ def open_up(value: Any) -> tuple[int | None, Any]:
     """
     from torch._dynamo.comptime import comptime
 
+    if not torch.compiler.is_compiling():  # the graph has broken on the way here
+        _kept.append(value)
+        return len(_kept) - 1, None
     key, parts, from_outside = None, None, False
     comptime(_look)
     if from_outside:
@@ -39,26 +42,23 @@ def open_up(value: Any) -> tuple[int | None, Any]:
 
 
 def attribute_names(value: Any) -> list[str]:
-    """Returns those of an object in traced code, where `__dict__` lacks the ones set there."""
-    older = [*_slot_names(type(value)), *getattr(value, "__dict__", ())]
-    older = [name for name in older if hasattr(value, name)]
-    return [*older, *[name for name in assigned_names(value) if name not in older]]
+    """Returns those of an object in traced code, where `__dict__` cannot be relied on."""
+    older, assigned = _names(value)
+    return [*[name for name in older if hasattr(value, name) and name not in assigned], *assigned]
 
 
 def assigned_names(value: Any) -> tuple[str, ...]:
     """Returns the attributes that traced code has set, which happens only after its graph runs."""
+    return _names(value)[1]
+
+
+def _names(value: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     from torch._dynamo.comptime import comptime
 
-    names: tuple[str, ...] = ()
+    older: tuple[str, ...] = ()
+    assigned: tuple[str, ...] = ()
     comptime(_look_at_attributes)
-    return names
-
-
-def _slot_names(kind: Any) -> tuple[str, ...]:
-    return tuple(copyreg._slotnames(kind))  # type: ignore[attr-defined]
-
-
-_slot_names._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return older, assigned
 
 
 def pinned(key: int) -> Any:
@@ -115,7 +115,11 @@ def _look_at_attributes(context: Any) -> None:
     record = tracer.symbolic_locals["value"].realize()
     stored = tracer.output.side_effects.store_attr_mutations.get(record, {})
     names = [name for name, part in stored.items() if not isinstance(part, DeletedVariable)]
-    tracer.symbolic_locals["names"] = ConstantVariable.create(tuple(names))
+    real = getattr(record, "value", None)
+    slots = copyreg._slotnames(type(real))  # type: ignore[attr-defined]
+    older = *slots, *getattr(real, "__dict__", ())
+    tracer.symbolic_locals["older"] = ConstantVariable.create(older)
+    tracer.symbolic_locals["assigned"] = ConstantVariable.create(tuple(names))
 
 
 def _is_new(record: Any) -> bool:

@@ -165,7 +165,12 @@ def test_an_attribute_that_is_set_inside_is_seen(kind, form):
 
 
 def test_each_cached_function_is_used():
-    assert_each_is_used(masked, (functools.lru_cache(0)(window(size)) for size in (5, 40)))
+    """An older compiler breaks the graph to ask whether such a function is callable."""
+    assert_each_is_used(
+        masked,
+        (functools.lru_cache(0)(window(size)) for size in (5, 40)),
+        fullgraph=torch.__version__ >= "2.13",
+    )
 
 
 def test_one_code_with_other_globals_is_another_mask():
