@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests.project.test_docs import PAGES, commands
+
 pytestmark = pytest.mark.engine
 
 REFUSED = {
@@ -42,3 +44,15 @@ def test_rocm_selects_both_backends_and_refusals_name_their_cause(small_model, o
     assert choices == [["FUNCMLA", "FUNCMLA"]] * len(accepted)
     for warning in WARNED:
         assert len(re.findall(f"--attention-backend FUNCMLA .*{warning}", log)) == 1
+
+
+def test_vllm_accepts_the_manuals_commands(on_cpu):
+    found = [words[2:] for page in PAGES for words in commands(page) if words[0] == "vllm"]
+    code = f"""
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+parser = make_arg_parser(FlexibleArgumentParser())
+assert {{parser.parse_args(words).attention_backend for words in {found}}} == {{"FUNCMLA"}}
+"""
+    subprocess.run([sys.executable, "-c", code], env=on_cpu, check=True, timeout=600)

@@ -56,7 +56,9 @@ def test_the_sweep_repeats_and_spans_its_ranges(seed):
     assert {drawn["new"] for drawn in first} == {1, 2, 3, 4}
 
 
-@pytest.mark.parametrize("name", ["__main__", "sweep", "route", "host", "scaling", "model"])
+@pytest.mark.parametrize(
+    "name", ["__main__", "sweep", "route", "host", "scaling", "model", "engine.__main__"]
+)
 def test_each_command_says_that_it_needs_a_gpu(monkeypatch, name):
     if name == "model":
         pytest.importorskip("transformers")

@@ -30,6 +30,7 @@ DEPENDENCIES = {
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 SHELLS = ("bash", "sh")
 FILE_TOOLS = ("mkdir", "cp", "head")  # only gsm8k.md has these, and a test runs them
+BESIDE = ("vllm==0.35.0", "lm-eval[api]")  # what vllm.md installs beside funcmla
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -55,7 +56,12 @@ SNIPPETS = [
     for page in PAGES
     for code in blocks(page, "python")
 ]
-COMMANDS = [pytest.param(words, id=page.name) for page in PAGES for words in commands(page)]
+COMMANDS = [
+    pytest.param(words, id=page.name)
+    for page in PAGES
+    for words in commands(page)
+    if words[0] != "vllm"  # tests/engine/test_start_up.py gives these to vLLM's parser
+]
 
 
 @each_page
@@ -183,13 +189,23 @@ def check_pytest(arguments, request):
 
 def check_pip(arguments, request):
     assert arguments[0] == "install"
-    for word in set(arguments[1:]) - {"-e", "--no-deps", "."} - DEPENDENCIES:
+    if arguments[1] == "-r":
+        assert (ROOT / arguments[2]).is_file()
+        return
+    for word in set(arguments[1:]) - {"-e", "--no-deps", ".", *BESIDE} - DEPENDENCIES:
         found = re.fullmatch(r"\.\[(.+)\]", word)
         assert found, f"{word} is not a dependency"
         assert set(found[1].split(",")) <= EXTRAS.keys()
 
 
+def check_lm_eval(arguments, request):
+    harness = pytest.importorskip("lm_eval._cli.harness")
+    request.getfixturevalue("monkeypatch").setattr(sys, "argv", ["lm_eval", *arguments])
+    assert harness.HarnessCLI().parse_args().tasks == ["gsm8k"]
+
+
 CHECKS = {
+    "lm_eval": check_lm_eval,
     "python": check_python,
     "torchrun": check_torchrun,
     "pytest": check_pytest,
