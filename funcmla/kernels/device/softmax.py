@@ -32,11 +32,16 @@ def rounded(scores):
 
 
 @triton.jit
+def base_two(scale):
+    """Returns the factor that turns differences of unscaled scores into exponents of two."""
+    # A factor of 0 would turn a hidden key's -inf into NaN, and one of inf the top score's 0.
+    return tl.minimum(tl.maximum(scale * LOG2_E, 2.0**-126), -FLOOR)
+
+
+@triton.jit
 def unscaled_step(scores, scale, top, total):
     """Does `softmax_step` with a `top` that, like the scores, is not yet times `scale`."""
-    # A factor of 0 would turn a hidden key's -inf into NaN, and one of inf the top score's 0.
-    factor = tl.minimum(tl.maximum(scale * LOG2_E, 2.0**-126), -FLOOR)
-    new_top = tl.maximum(top, tl.max(scores, 1))
+    factor, new_top = base_two(scale), tl.maximum(top, tl.max(scores, 1))
     weights = tl.exp2((scores - new_top[:, None]) * factor)
     shrink = tl.exp2((top - new_top) * factor)
     return weights, shrink, new_top, total * shrink + tl.sum(weights, 1)

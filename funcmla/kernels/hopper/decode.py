@@ -29,7 +29,6 @@ from funcmla.kernels.device.mods import (
     masked,
     remaining_scale,
     rescored,
-    weigh,
 )
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.softmax import FLOOR, softmax_end
@@ -56,6 +55,7 @@ from funcmla.kernels.hopper.layouts import (
     keys_from,
     threads,
 )
+from funcmla.kernels.hopper.softmax import weigh
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 
@@ -153,7 +153,8 @@ def _store_half(base, first, rows, low, high, SIDE: gl.constexpr):
 def _clear_rows(values, count):
     """Zeroes a half tile's first rows, which TMA cannot leave out, and which may hold NaN."""
     kept = gl.arange(0, KEYS, each_row(coalesced(4)))[:, None] >= count
-    for first in gl.static_range(0, values.shape[1], 64):
+    WIDTH: gl.constexpr = values.shape[1]
+    for first in gl.static_range(0, WIDTH, 64):
         block = values.slice(first, 64, 1)
         block.store(gl.where(kept, block.load(coalesced(4)), 0.0))
     fence_async_shared()

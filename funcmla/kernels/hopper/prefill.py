@@ -23,7 +23,6 @@ from funcmla.kernels.device.mods import (
     remaining_scale,
     rescored,
     stencil_bits,
-    weigh,
 )
 from funcmla.kernels.device.prefill_work import clear_tiles, finish_rows
 from funcmla.kernels.device.requests import visible_keys
@@ -40,6 +39,7 @@ from funcmla.kernels.hopper.prefill_loader import (
     draw_blocks,
     load,
 )
+from funcmla.kernels.hopper.softmax import weigh
 from funcmla.kernels.prefill_call import Prefill, programs, shared_arguments
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
