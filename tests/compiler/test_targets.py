@@ -110,6 +110,21 @@ def test_portable_kernels_with_mods_fit_the_smallest_shared_memory(target):
     assert sum(cost.matrix_instructions > 0 for cost in costs) == 2
 
 
+def test_the_hopper_kernels_take_mods_that_read_tensors():
+    costs = with_mods().lower(*mixed_batch()).compile(target="sm_90").kernels
+    hopper = [cost.kernel for cost in costs if cost.matrix_instructions]
+    assert hopper == ["hopper.paged_decode", "hopper.ragged_prefill"]
+
+
+def test_a_kernel_that_fails_to_build_names_the_innermost_cause():
+    from funcmla.kernels.runtime.launch import CompileError
+
+    error = CompileError("could not build")
+    error.__cause__ = RuntimeError("def kernel():\n    ^")
+    error.__cause__.__cause__ = TypeError("the real fault")
+    assert error.cause == "the real fault"
+
+
 def test_the_hopper_kernels_take_a_window_and_a_soft_cap_without_spilling_in_their_loops():
     mla = fm.mla(0.1, mask_mod=fm.sliding_window(99), score_mod=fm.soft_cap(30))
     costs = mla.lower(*mixed_batch()).compile(target="sm_90").kernels

@@ -24,6 +24,27 @@ def test_a_huge_shift_of_every_score_changes_no_output(backend, device, expanded
 
 
 @FORMS
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+def test_rows_of_small_and_of_large_scores_share_a_tile(backend, device, expanded, dtype):
+    # The scores are exact in float32. With a shift of 300 they grow from small to large.
+    shifts = torch.tensor([0, 300, -400, 1e5, -1e6, 2**24 - 200, 0], device=device)
+
+    def rising(score, request, head, q_pos, k_pos):
+        return (k_pos // 3 + k_pos % 2).float()
+
+    def shifted(score, request, head, q_pos, k_pos):
+        return rising(score, request, head, q_pos, k_pos) + shifts[(head + q_pos) % 7]
+
+    case = both_forms(Case((20, 1), (400, 290), heads=4, page_size=64))[expanded]
+    values = case.values(dtype, device)
+    attend = fm.jit(fm.attention(case.scale, score_mod=shifted), backend=backend)
+    out, lse = attend(*case.inputs(values=values))
+    exact = case.expected(values, score_mod=rising)
+    assert_equal_states(fm.State(out, exact[1].float()), exact)
+    torch.testing.assert_close(lse, case.expected(values, score_mod=shifted)[1].float())
+
+
+@FORMS
 @pytest.mark.parametrize(
     ("dtype", "size"), [(BF16, 133_120), (BF16, 2.0**55), (BF16, 16), (torch.float16, 16)], ids=str
 )

@@ -92,7 +92,7 @@ def remaining_scale(scale, MODS: tl.constexpr):
     if MODS.score is None:
         return scale
     else:
-        return MODS.cap if MODS.cap != 0 else 1.0
+        return tl.cast(MODS.cap if MODS.cap != 0 else 1.0, tl.float32)
 
 
 @triton.jit

@@ -106,8 +106,8 @@ def paged_decode(
                 else:
                     tile, rows = pages, offsets(pages, page, key % PAGE)
                 # As an unsigned number, a key before the first in range is past the last.
-                index = (key - key_from).to(tl.uint32)
-                live = index < tl.maximum(stop - key_from, 0).to(tl.uint32)
+                in_range = tl.maximum(stop - key_from, 0).to(tl.uint32)
+                live = (tl.arange(0, KEYS) + (at - key_from)).to(tl.uint32) < in_range
                 # The loop carries the next page number, so tile loads never wait for the table.
                 page = _pages_at(table, piece, at + KEYS, stop, PAGE, KEYS)
                 latent = dequantise(load_rows(tile, rows, live, columns, LATENT), dtype, FORMAT)
@@ -129,6 +129,7 @@ def paged_decode(
                 if MODS.mask is not None:
                     if (at < clear_from) | (at + KEYS > clear_to):
                         scores = masked(requests, scores, queries, key[None, :], MODS)
+                index = (key - key_from).to(tl.uint32)
                 scores = tl.where(index[None, :] < seen[:, None], scores, -float("inf"))
                 weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
                 sums = tl.dot(

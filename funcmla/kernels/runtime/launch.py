@@ -131,8 +131,11 @@ class CompileError(RuntimeError):
 
     @property
     def cause(self) -> str:
-        """Returns the last line of Triton's own error."""
-        return (str(self.__cause__ or self).strip() or repr(self.__cause__)).splitlines()[-1]
+        """Returns the last line of the innermost error. Those around it only quote the source."""
+        error: BaseException = self
+        while error.__cause__ is not None:
+            error = error.__cause__
+        return (str(error).strip() or repr(error)).splitlines()[-1]
 
 
 _loaded: dict[Any, Loaded] = {}
