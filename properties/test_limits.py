@@ -3,6 +3,7 @@
 The calls are lowered on meta tensors for an H100, so they can be as large as real ones.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -127,7 +128,8 @@ def test_many_short_requests_come_close_to_the_bound():
 @example(step=Step([1] * 8192, [2**21] * 8192, max_keys=2**20))  # it takes 64-bit arithmetic
 def test_a_warm_up_finds_every_kernel_that_a_batch_launches(step):
     mla, call = step.mla(), step.call()
-    tape = rehearse(mla, call.q, call.cache, call.weights, step.limits(), step.shard)
+    empty = replace(call.cache, pages=call.cache.pages[:0])  # as it is when an engine starts
+    tape = rehearse(mla, call.q, empty, call.weights, step.limits(), step.shard)
     warm = {launch.without_tensors().variant for x in tape.steps for launch in x.launches}
     launched = [launch for x in lower(mla, call).steps for launch in x.launches]
     assert [launch.name for launch in launched if launch.variant not in warm] == []

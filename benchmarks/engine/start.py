@@ -23,7 +23,9 @@ def start_engine(model: Path, backend: str, **options: Any) -> Any:
     os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from vllm import LLM, ModelRegistry
     from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM
+    from vllm.plugins import load_general_plugins
 
+    load_general_plugins()  # `LLM` checks the names in `attention_config` before it does this
     # Otherwise a child process imports all of vLLM again, to inspect the class.
     ModelRegistry.register_model("DeepseekV2ForCausalLM", DeepseekV2ForCausalLM)
     # Where the cache's size is given, the share of memory is only checked against what is free.

@@ -46,12 +46,14 @@ def rehearse(
     """Returns the steps of `f` and of `append`, for queries that are laid out like `q`."""
     tape = _Tape(q[0].device, None)
     q, cache, weights = on_meta((q, cache, weights))
+    # An engine's cache may have no pages yet, and decode over none would launch nothing.
+    cache = replace(cache, pages=_with_length(cache.pages, max(len(cache.pages), 1)))
     ops, widths = Recorder(tape, TORCH), [cache.latent_dim, cache.rope_dim]
     chosen = ops.using(f.backend, *q, cache.pages)
     routed = [f] if weights is None else dict.fromkeys(_with_rule(f, rule) for rule in _RULES)
     for g, batch in product(routed, _batches(limits, shard, cache.page_size)):
         tokens = token_count(batch)
-        queries = tuple(_with_tokens(part, tokens) for part in q)
+        queries = tuple(_with_length(part, tokens) for part in q)
         rows = q[0].new_empty(tokens, sum(widths)).split(widths, -1)
         call = checked_call(queries, cache, batch, weights, None, rows)  # type: ignore[arg-type]
         if isinstance(chosen.inner, InTorch):
@@ -67,9 +69,9 @@ def rehearse(
     return tape
 
 
-def _with_tokens(part: Tensor, tokens: int) -> Tensor:
-    """Returns a tensor with the same strides and alignment, and that many tokens."""
-    shape, strides = (tokens, *part.shape[1:]), part.stride()
+def _with_length(part: Tensor, length: int) -> Tensor:
+    """Returns a tensor with the same strides and alignment, and that length."""
+    shape, strides = (length, *part.shape[1:]), part.stride()
     extent = sum(size * stride for size, stride in zip(shape, strides, strict=True))
     memory = part.new_empty(int(part.storage_offset()) + extent)
     return memory.as_strided(shape, strides, part.storage_offset())

@@ -27,7 +27,9 @@ def test_a_huge_shift_of_every_score_changes_no_output(backend, device, expanded
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
 def test_rows_of_small_and_of_large_scores_share_a_tile(backend, device, expanded, dtype):
     # The scores are exact in float32. With a shift of 300 they grow from small to large.
-    shifts = torch.tensor([0, 300, -400, 1e5, -1e6, 2**24 - 200, 0], device=device)
+    # Decode merges a request's splits by their LSEs, which float32 must then hold closely too.
+    large = [1e5, -1e6, 2**24 - 200] if expanded else [1000, -2000, 3000]
+    shifts = torch.tensor([0, 300, -400, *large, 0], device=device)
 
     def rising(score, request, head, q_pos, k_pos):
         return (k_pos // 3 + k_pos % 2).float()
