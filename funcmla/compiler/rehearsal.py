@@ -13,7 +13,7 @@ from funcmla.compiler.dry_run import on_meta
 from funcmla.compiler.jit import Jit
 from funcmla.compiler.recorder import Recorder, Tape
 from funcmla.core.batch import Batch, device_batch, host_batch, on_host, token_count
-from funcmla.core.cache import Cache
+from funcmla.core.cache import Cache, with_pages
 from funcmla.core.call import checked_call
 from funcmla.core.expression import Expression
 from funcmla.core.limits import Limits
@@ -47,7 +47,7 @@ def rehearse(
     tape = _Tape(q[0].device, None)
     q, cache, weights = on_meta((q, cache, weights))
     # An engine's cache may have no pages yet, and decode over none would launch nothing.
-    cache = replace(cache, pages=_with_length(cache.pages, max(len(cache.pages), 1)))
+    cache = with_pages(cache, _with_length(cache.pages, max(len(cache.pages), 1)))
     ops, widths = Recorder(tape, TORCH), [cache.latent_dim, cache.rope_dim]
     chosen = ops.using(f.backend, *q, cache.pages)
     routed = [f] if weights is None else dict.fromkeys(_with_rule(f, rule) for rule in _RULES)

@@ -16,7 +16,7 @@ import torch
 
 import funcmla as fm
 from funcmla.testing import oracle, simulate_ranks
-from funcmla.transforms.chunked import Chunked
+from funcmla.transforms import fold
 
 transformers = pytest.importorskip("transformers")
 
@@ -84,8 +84,8 @@ def original(smollm2, device):
 @pytest.mark.parametrize("chunked", [False, True], ids=["whole", "chunked"])
 def test_smollm2_gives_the_original_greedy_tokens(smollm2, original, chunked, monkeypatch):
     arguments, expected = original
-    folds, fold = [], Chunked._fold_in
-    monkeypatch.setattr(Chunked, "_fold_in", lambda *args: folds.append(1) or fold(*args))
+    folds, fold_in = [], fold._fold_in
+    monkeypatch.setattr(fold, "_fold_in", lambda *args: folds.append(1) or fold_in(*args))
     options = {"page_size": 16, "max_keys": 32} if chunked else {}
     model = patch(as_mla.llama_as_mla(smollm2[0]), **options)
     found = model.generate(**arguments, prefill_chunk_size=64 if chunked else None)
