@@ -3,7 +3,7 @@
 The maximum is subtracted from a score before anything multiplies it. So the largest weight is
 exactly 1 and no finite score overflows. One fused `score * scale - top` would save an instruction,
 but would leave the rounding error of `top` in the exponent, where it grows with the scores.
-`hopper/softmax.py` fuses it while the scores are small.
+`hopper/softmax.py` fuses it, and corrects for that.
 """
 
 import math

@@ -23,13 +23,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from funcmla.kernels.arguments import view
 from funcmla.kernels.decode_call import Decode, launch_split
 from funcmla.kernels.device.decode_work import begin_walk, slot_lses, slot_sums
-from funcmla.kernels.device.mods import (
-    clear_keys,
-    decode_rows,
-    masked,
-    remaining_scale,
-    rescored,
-)
+from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.softmax import FLOOR, softmax_end
 from funcmla.kernels.hopper.barriers import signal, wait_for
@@ -55,7 +49,7 @@ from funcmla.kernels.hopper.layouts import (
     keys_from,
     threads,
 )
-from funcmla.kernels.hopper.softmax import weigh
+from funcmla.kernels.hopper.softmax import settled, weigh
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 
@@ -132,7 +126,8 @@ def _score(
             signal(shared.scored, tile)
             tile += 1
 
-        norm, row_lse = softmax_end(top * remaining_scale(scale, MODS), total)
+        top, total = settled(scale, top, total, shared.ropes.dtype, MODS)
+        norm, row_lse = softmax_end(top, total)
         shared.norms.index(pieces % TILES).store(norm)
         signal(shared.summed, pieces)
         row = gl.arange(0, 64, rows)

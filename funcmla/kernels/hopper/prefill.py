@@ -20,7 +20,6 @@ from funcmla.kernels.device.mods import (
     load_stencil,
     masked,
     prefill_rows,
-    remaining_scale,
     rescored,
     stencil_bits,
 )
@@ -39,7 +38,7 @@ from funcmla.kernels.hopper.prefill_loader import (
     draw_blocks,
     load,
 )
-from funcmla.kernels.hopper.softmax import weigh
+from funcmla.kernels.hopper.softmax import settled, weigh
 from funcmla.kernels.prefill_call import Prefill, programs, shared_arguments
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
@@ -197,7 +196,8 @@ def _attend_block(
     wait_for(shared.values_loaded, stop - 1)
     sums = warpgroup_mma(weights, shared.value_tiles.index((stop - 1) % STAGES), sums)
     signal(shared.values_freed, stop - 1)
-    return sums, _per_row(top * remaining_scale(scale, MODS), sums), _per_row(total, sums)
+    top, total = settled(scale, top, total, shared.value_tiles.dtype, MODS)
+    return sums, _per_row(top, sums), _per_row(total, sums)
 
 
 @gluon.jit
