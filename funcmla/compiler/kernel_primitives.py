@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from funcmla.compiler import dispatch, kernel_arguments, replays
+from funcmla.compiler.expansion import content_and_value, expanded
 from funcmla.compiler.fallback import Fallback, or_in_pytorch
 from funcmla.compiler.mods.binding import NO_MODS, Mods, bind
 from funcmla.compiler.mods.narrowing import without_hidden_keys
-from funcmla.core.batch import Batch, request_window
+from funcmla.core.batch import Batch, on_host, request_window
 from funcmla.core.cache import Cache, clear_of
 from funcmla.core.call import Call
 from funcmla.core.paging import Gathered, key_count, key_start
@@ -52,7 +53,7 @@ class KernelPrimitives(Fallback):
         obstacle = bind(scoring, call, self.target).obstacle
         if call.weights is not None:
             widths = call.weights.uk.shape[1], call.cache.rope_dim, call.weights.uv.shape[1]
-            obstacle = obstacle or self._obstacle(widths, call.dtype)
+            obstacle = obstacle or self.obstacle(widths, call.dtype)
         if self._declines(obstacle):
             super().check(scoring, call)
 
@@ -64,7 +65,7 @@ class KernelPrimitives(Fallback):
             return call
         return call.on(without_hidden_keys(call.batch, mask, call.out_shape[1]))
 
-    def _obstacle(self, widths: tuple[int, int, int], dtype: torch.dtype) -> str | None:
+    def obstacle(self, widths: tuple[int, int, int], dtype: torch.dtype) -> str | None:
         if not prefill.tile_for(self.target, *widths, dtype.itemsize):
             return f"keys {widths[0] + widths[1]} and values {widths[2]} wide fit no kernel's tile"
         return None
@@ -97,16 +98,21 @@ class KernelPrimitives(Fallback):
             if dtype is None
             else kernel_arguments.paged(cache, self.target)
         )
-        starts = key_start(cache, batch)
+        return self.read(paged, cache, batch, dtype, self.launch, torch.empty)
 
-        def read(paged: Paged, launch: Launcher, empty: Allocator) -> tuple[Tensor, ...]:
-            where = paged, kernel_arguments.requests(batch), kernel_arguments.table(cache, batch)
-            keys = key_count(cache, batch)
-            return cache_kernels.gather(launch, self.target, *where, starts, keys, dtype, empty)
-
-        found = replays.gather(self, cache, batch, paged, dtype, read)
-        rows, positions = found or read(paged, self.launch, torch.empty)
-        return Gathered(rows, positions, starts)
+    def read(
+        self,
+        paged: Paged,
+        cache: Cache,
+        batch: Batch,
+        dtype: torch.dtype | None,
+        launch: Launcher,
+        empty: Allocator,
+    ) -> Gathered:
+        where = paged, kernel_arguments.requests(batch), kernel_arguments.table(cache, batch)
+        starts, keys = key_start(cache, batch), key_count(cache, batch)
+        found = cache_kernels.gather(launch, self.target, *where, starts, keys, dtype, empty)
+        return Gathered(*found, starts)
 
     @or_in_pytorch
     def write_slots(self, cache: Cache, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
@@ -126,10 +132,7 @@ class KernelPrimitives(Fallback):
         torch.autograd.graph.increment_version(out)
 
     def expand(self, latent: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
-        (heads, nope, _), value = weights.uk.shape, weights.uv.shape[1]
-        both = latent @ _joined(weights).T
-        content, values = both.view(len(latent), heads, nope + value).split([nope, value], -1)
-        return content, values
+        return content_and_value(expanded(latent, weights), weights)
 
     def project(
         self, x: Tensor, matrices: Tensor, dtype: torch.dtype, out: Tensor | None = None
@@ -157,25 +160,47 @@ class KernelPrimitives(Fallback):
         dtype: torch.dtype,
     ) -> State:
         mods = bind(scoring, call, self.target)
-        if self._declines(mods.obstacle or self._obstacle(_widths(keys), call.dtype)):
+        if self._declines(mods.obstacle or self.obstacle(_widths(keys), call.dtype)):
             return super().attend(scoring, call, keys, found, carry, dtype)
         if not (len(keys.value) and call.out_shape[0]):
             return self.finish(
                 carry or empty_state(call.out_shape, dtype, call.device), None, dtype
             )
-        if carry is not None and (is_tracked(*carry) or not all(x.is_contiguous() for x in carry)):
+        if not _can_resume(carry):
             alone = self.attend(scoring, call, keys, found, None, torch.float32)
             return self.finish(alone, carry, dtype)
+        state = _destination(call.q.content, keys.value.shape[2], carry, dtype, call.out)
+        work = self.prefill_work(scoring, mods, call, keys, found.key_start, carry, state)
+        self.dispatch(work, self.launch)
+        return state
+
+    def attend_expanded(
+        self, scoring: Scoring, call: Call, carry: State | None, dtype: torch.dtype
+    ) -> State:
+        if self.gpu is not None and on_host(call.batch) and _can_resume(carry):
+            mods = bind(scoring, call, self.target)
+            state = _destination(call.q.content, call.out_shape[2], carry, dtype, call.out)
+            if not mods.obstacle and replays.prefill(self, scoring, mods, call, carry, state):
+                return state
+            del state  # The steps below allocate their own.
+        return super().attend_expanded(scoring, call, carry, dtype)
+
+    def prefill_work(
+        self,
+        scoring: Scoring,
+        mods: Mods,
+        call: Call,
+        keys: Keys,
+        starts: Tensor,
+        carry: State | None,
+        state: State,
+    ) -> Prefill:
+        """Returns the work that fills `state`. All that it reads is in a replay's key."""
         requests = kernel_arguments.requests(call.batch, call.out_shape[1], scoring.causal)
         queries = mods.added_to(requests, call.batch), scoring.scale
-        state = _destination(call.q.content, keys, carry, dtype, call.out)
         carried = None if carry is None else carry.out
-        work = Prefill(*call.q, *keys, found.key_start, *queries, *state, carried, mods.functions)
-        if mods.wants_stencil:
-            work = work._replace(stencil_keys=kernel_arguments.most_keys(call.cache, call.batch))
-        if not replays.prefill(self, call.batch, mods, work):
-            self.dispatch(work, self.launch)
-        return state
+        most_keys = kernel_arguments.most_keys(call.cache, call.batch) if mods.wants_stencil else 0
+        return Prefill(*call.q, *keys, starts, *queries, *state, carried, mods.functions, most_keys)
 
     @or_in_pytorch
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
@@ -214,14 +239,14 @@ class KernelPrimitives(Fallback):
         (tokens, heads, _), dtype = q.content.shape, q.content.dtype
         call = without_keys(q, query_start) if scoring.has_mods and len(key_start) > 1 else None
         mods = NO_MODS if call is None else bind(scoring, call, self.target)
-        if self._declines(mods.obstacle or self._obstacle(_widths(keys), dtype)):
+        if self._declines(mods.obstacle or self.obstacle(_widths(keys), dtype)):
             return super().attend_varlen(scoring, q, keys, query_start, key_start)
         if not (tokens and len(keys.value)):
             return empty_state((tokens, heads, keys.value.shape[2]), dtype, q.content.device)
         requests = kernel_arguments.varlen_requests(
             query_start.contiguous(), tokens, heads, scoring.causal
         )
-        state = _destination(q.content, keys, None, dtype, None)
+        state = _destination(q.content, keys.value.shape[2], None, dtype, None)
         work = Prefill(*q, *keys, key_start.contiguous(), requests, scoring.scale, *state, None)
         if call is not None:
             work = work._replace(
@@ -255,8 +280,13 @@ class KernelPrimitives(Fallback):
         return dispatch.attend(work, launch, self.backend, self.target, self.explain)
 
 
+def _can_resume(carry: State | None) -> bool:
+    """Returns whether the prefill kernel can take the carry in."""
+    return carry is None or (not is_tracked(*carry) and all(x.is_contiguous() for x in carry))
+
+
 def _destination(
-    q: Tensor, keys: Keys, carry: State | None, dtype: torch.dtype, out: Tensor | None
+    q: Tensor, value: int, carry: State | None, dtype: torch.dtype, out: Tensor | None
 ) -> State:
     """Returns the state that prefill is to fill, which is as much of `carry` as it can reuse."""
     if carry is not None and dtype == torch.float32:
@@ -264,7 +294,7 @@ def _destination(
     tokens, heads, _ = q.shape
     # A misaligned `out` would compile another kernel.
     if out is None or out.dtype != dtype or out.data_ptr() % 16:
-        out = q.new_empty((tokens, heads, keys.value.shape[2]), dtype=dtype)
+        out = q.new_empty((tokens, heads, value), dtype=dtype)
     return State(out, carry.lse if carry else q.new_empty((tokens, heads), dtype=torch.float32))
 
 
@@ -277,17 +307,3 @@ def _merge_obstacle(*states: State) -> str | None:
 
 def _widths(keys: Keys) -> tuple[int, int, int]:
     return keys.content.shape[2], keys.rope.shape[2], keys.value.shape[2]
-
-
-def _joined(weights: Weights) -> Tensor:
-    """Returns `uk` and `uv` as one matrix like `kv_b_proj`: a view, if they came from one."""
-    uk, uv = weights.uk, weights.uv
-    heads, nope, latent = uk.shape
-    adjacent = (
-        uk.untyped_storage() is uv.untyped_storage()
-        and uk.stride() == uv.stride()
-        and uv.storage_offset() == uk.storage_offset() + nope * uk.stride(1)
-    )
-    if adjacent:
-        return uk.as_strided((heads, nope + uv.shape[1], latent), uk.stride()).flatten(0, 1)
-    return torch.cat([uk, uv], 1).flatten(0, 1)

@@ -1,45 +1,50 @@
 """Repeating, for a step's later layers, the launches that its batch has already made."""
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from funcmla.compiler import dispatch, kernel_arguments
+from funcmla.compiler.expansion import expanded
 from funcmla.compiler.mods.binding import NO_MODS, Mods
-from funcmla.core.batch import Batch, on_host, ranges
+from funcmla.core.batch import Batch, ranges
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call
 from funcmla.core.memo import REPLAY, memo_of
-from funcmla.core.scoring import Scoring
+from funcmla.core.new_rows import restore_new_rows
+from funcmla.core.paging import key_count, key_start
+from funcmla.core.scoring import Keys, Scoring
+from funcmla.core.state import State
 from funcmla.kernels.arguments import Paged
-from funcmla.kernels.prefill_call import Prefill
 from funcmla.kernels.runtime import replay
 from funcmla.kernels.runtime.launch import Launcher
 
 if TYPE_CHECKING:
     from funcmla.compiler.kernel_primitives import KernelPrimitives
 
+T = TypeVar("T")
+
 _NEW, _SEEN = object(), object()
 
 
-def replay_for(
-    batch: Batch, key: Hashable, prepare: Callable[..., replay.Replay | None], *arguments: Any
-) -> replay.Replay | None:
-    """Returns the batch's replay for a key, which `prepare(*arguments)` makes at the second call.
+def _replay_for(
+    batch: Batch, key: Hashable, at_once: bool, prepare: Callable[..., T | None], *arguments: Any
+) -> T | None:
+    """Returns what `prepare(*arguments)` makes for a key, at the batch's second call with that key.
 
-    So a batch that is used once does not pay for one. The key begins with `REPLAY`, and holds
-    whatever the launches depend on, apart from the batch and the replay's inputs.
+    So a batch that is used once does not pay for it. `at_once` tries at the first call too, which
+    succeeds if the kernels are loaded. The key begins with `REPLAY`, and holds whatever the
+    launches depend on, apart from the batch and the replay's inputs.
     """
     memo = memo_of(batch)
     found = memo.get(key, _NEW)
     if found is _NEW:
-        memo[key] = _SEEN
+        found = memo[key] = (at_once and prepare(*arguments)) or _SEEN
     elif found is _SEEN:
         found = memo[key] = prepare(*arguments)
-    return found if isinstance(found, replay.Replay) else None
+    return None if found is _SEEN else cast("T | None", found)
 
 
 def decode(
@@ -65,7 +70,7 @@ def decode(
         mods is not NO_MODS
         and (mods.identity, call.batch.first_head, *map(replay.layout, captured)),
     )
-    found = replay_for(call.batch, key, _prepare_decode, ops, scoring, mods, call, dtype)
+    found = _replay_for(call.batch, key, False, _prepare_decode, ops, scoring, mods, call, dtype)
     if found is None:
         return None
     scale = None if pointer is None else pointer.data_ptr()
@@ -87,49 +92,89 @@ def _prepare_decode(
     return replay.prepare(wrapper, inputs, _fixed(call.batch, call.cache), ops.gpu)
 
 
-def gather(
+def prefill(
     ops: "KernelPrimitives",
-    cache: Cache,
-    batch: Batch,
-    paged: Paged,
-    dtype: torch.dtype | None,
-    read: Callable[[Paged, Launcher, replay.Allocator], Sequence[Tensor]],
-) -> tuple[Tensor, ...] | None:
-    """Returns the result of `read` by a replay, or None with nothing launched."""
-    if (gpu := ops.gpu) is None or on_host(batch) is None:
-        return None
-    pages, _, _, code, (number, pointer) = paged
-
-    def prepare() -> replay.Replay | None:
-        traced = _with_any_scale(paged)
-        inputs = pages, *traced.scale
-        return replay.prepare(partial(read, traced), inputs, _fixed(batch, cache), gpu)
-
-    key = REPLAY, ops, dtype, replay.layout(pages), code, None if pointer is None else pointer.dtype
-    if (found := replay_for(batch, key, prepare)) is None:
-        return None
-    return found.run(pages.data_ptr(), number, None if pointer is None else pointer.data_ptr())
-
-
-def prefill(ops: "KernelPrimitives", batch: Batch, mods: Mods, work: Prefill) -> bool:
-    """Does the work by a replay and returns True, or returns False with nothing launched."""
-    if (gpu := ops.gpu) is None or on_host(batch) is None:
+    scoring: Scoring,
+    mods: Mods,
+    call: Call,
+    carry: State | None,
+    state: State,
+) -> bool:
+    """Gathers, expands and attends by replays, and returns whether `state` has been filled."""
+    cache, weights = call.cache, call.weights
+    assert weights is not None
+    pages, (number, pointer) = cache.pages, kernel_arguments.scale(cache)
+    inputs = _prefill_inputs(mods, call, carry, state)
+    key = (
+        REPLAY,
+        ops,
+        len(dispatch.given_up),
+        scoring.scale,
+        scoring.causal,
+        carry is None,
+        replay.layout(pages),
+        None if pointer is None else pointer.dtype,
+        mods is not NO_MODS and (mods.identity, call.batch.first_head),
+        *map(replay.layout, inputs),
+    )
+    arguments = ops, scoring, mods, call, carry, state
+    if not (found := _replay_for(call.batch, key, True, _prepare_prefill, *arguments)):
         return False
-    inputs = [*work[:5], work.out, work.lse]
-    if work.carry is not None and work.carry is not work.out:
-        inputs.append(work.carry)
-    facts = work.scale, work.requests.causal, work.carry is None, len(dispatch.given_up)
-    if mods is not NO_MODS:
-        inputs += mods.tensors
-    of_mods = mods is not NO_MODS and (mods.identity, batch.first_head)
+    (gather, attend), scale = found, None if pointer is None else pointer.data_ptr()
+    if not (gathered := gather.run(pages.data_ptr(), number, scale)):
+        return False
+    rows, latent, size = gathered[0], cache.latent_dim, call.dtype.itemsize
+    restore_new_rows(ops, call, rows)
+    both = expanded(rows.as_strided((rows.shape[0], latent), rows.stride()), weights)
+    content, nope = both.data_ptr(), call.q.content.shape[2]
+    keys = content, rows.data_ptr() + latent * size, content + nope * size
+    return attend.run(*keys, *map(Tensor.data_ptr, inputs)) is not None
 
-    def wrapper(launch: Launcher, empty: replay.Allocator) -> tuple[()]:
+
+def _prefill_inputs(mods: Mods, call: Call, carry: State | None, state: State) -> list[Tensor]:
+    carried = () if carry is None or carry.out is state.out else (carry.out,)
+    return [*call.q, *state, *carried, *(() if mods is NO_MODS else mods.tensors)]
+
+
+def _prepare_prefill(
+    ops: "KernelPrimitives",
+    scoring: Scoring,
+    mods: Mods,
+    call: Call,
+    carry: State | None,
+    state: State,
+) -> tuple[replay.Replay, replay.Replay] | None:
+    """Returns the replays of the launches before the expansion, and of those after it."""
+    cache, batch, dtype, (tokens, heads, value) = call.cache, call.batch, call.dtype, call.out_shape
+    count, widths = key_count(cache, batch), (call.q.content.shape[2], cache.rope_dim, value)
+    if not (tokens and count) or ops.obstacle(widths, dtype) or ops.gpu is None:
+        return None
+    paged, fixed = _with_any_scale(kernel_arguments.paged(cache, ops.target)), _fixed(batch, cache)
+
+    def read(launch: Launcher, empty: replay.Allocator) -> tuple[Tensor]:
+        return (ops.read(paged, cache, batch, dtype, launch, empty).rows,)
+
+    def attend(launch: Launcher, empty: replay.Allocator) -> tuple[()]:
+        work = ops.prefill_work(scoring, mods, call, keys, key_start(cache, batch), carry, state)
         ops.dispatch(work._replace(empty=empty), launch)
         return ()
 
-    key = REPLAY, ops, *facts, of_mods, *map(replay.layout, inputs)
-    found = replay_for(batch, key, lambda: replay.prepare(wrapper, inputs, _fixed(batch), gpu))
-    return found is not None and found.run(*map(Tensor.data_ptr, inputs)) is not None
+    if not (first := replay.prepare(read, (paged.pages, *paged.scale), fixed, ops.gpu)):
+        return None
+    keys = _keys_on_meta(count, heads, cache.latent_dim, *widths, dtype)
+    inputs = *keys, *_prefill_inputs(mods, call, carry, state)
+    second = replay.prepare(attend, inputs, fixed, ops.gpu)
+    return second and (first, second)
+
+
+def _keys_on_meta(
+    count: int, heads: int, latent: int, nope: int, rope: int, value: int, dtype: torch.dtype
+) -> Keys:
+    """Returns keys with the strides and offsets of those that `prefill` makes."""
+    rows = torch.empty(count, 1, latent + rope, dtype=dtype, device="meta")
+    both = torch.empty(count, heads, nope + value, dtype=dtype, device="meta")
+    content, values = both.split_with_sizes((nope, value), -1)
+    return Keys(content, rows[..., latent:], values)
 
 
 def _with_any_scale(paged: Paged) -> Paged:
@@ -137,10 +182,10 @@ def _with_any_scale(paged: Paged) -> Paged:
     return paged._replace(scale=paged.scale._replace(number=replay.ANY_NUMBER))
 
 
-def _fixed(batch: Batch, cache: Cache | None = None) -> list[Tensor]:
-    """Returns the batch's own tensors, with its table if a cache is read.
+def _fixed(batch: Batch, cache: Cache) -> list[Tensor]:
+    """Returns the batch's own tensors.
 
     They are asked for again, so that a copy which every call makes anew is not taken to be fixed.
     """
-    fields = *ranges(batch), *(() if cache is None else kernel_arguments.table(cache, batch))
+    fields = *ranges(batch), *kernel_arguments.table(cache, batch)
     return [*{id(field): field for field in fields if isinstance(field, Tensor)}.values()]

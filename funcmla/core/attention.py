@@ -7,10 +7,9 @@ import torch
 from funcmla.core import checks
 from funcmla.core.call import Call
 from funcmla.core.expression import Expression, spell
-from funcmla.core.new_rows import restore_new_rows
 from funcmla.core.paging import check_gather
 from funcmla.core.primitives import Primitives
-from funcmla.core.scoring import Keys, MaskMod, ScoreMod, Scoring
+from funcmla.core.scoring import MaskMod, ScoreMod, Scoring
 from funcmla.core.state import State
 
 
@@ -28,15 +27,7 @@ class Attention(Expression):
             if carry is None:
                 return ops.attend_latent(self.scoring, call, dtype)
             return ops.finish(ops.attend_latent(self.scoring, call, carry.out.dtype), carry, dtype)
-        weights, call = call.weights, ops.in_sight(self.scoring, call)
-        found = ops.gather(call.cache, call.batch, call.dtype)
-        if call.rows is not None:
-            restore_new_rows(ops, call, found.rows)
-        found = ops.without_unseen(self.scoring, call, found)
-        latent, rope = found.rows.split([call.cache.latent_dim, call.cache.rope_dim], -1)
-        content, value = ops.expand(latent, weights)
-        keys = Keys(content, rope[:, None], value)
-        return ops.attend(self.scoring, call, keys, found, carry, dtype)
+        return ops.attend_expanded(self.scoring, ops.in_sight(self.scoring, call), carry, dtype)
 
     def __repr__(self) -> str:
         scale, causal, mask_mod, score_mod = vars(self.scoring).values()

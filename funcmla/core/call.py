@@ -137,7 +137,7 @@ def _with_options(call: Call, out: Tensor | None, rows: NewRows | None) -> Call:
     pair = None if rows is None else checked_rows(rows, call.cache, call.batch)
     if pair is not None:
         checks.alike("rows", pair[0], "q", call.q.content)
-    inputs = [x for x in (*call.tensors(), *(pair or ())) if isinstance(x, Tensor)]
+    inputs = *call.tensors(), *(pair or ())
     if is_tracked(out, *inputs):
         raise ValueError(
             "out= and rows= cannot be differentiated or used under torch.func; leave them out, "
@@ -148,10 +148,10 @@ def _with_options(call: Call, out: Tensor | None, rows: NewRows | None) -> Call:
         checks.alike("out", out, "q", call.q.content)
         if out.shape != call.out_shape:
             raise ValueError(f"out has shape {list(out.shape)}; it must be {list(call.out_shape)}")
-        storage = out.untyped_storage()
-        if not out.is_contiguous() or any(x.untyped_storage() is storage for x in inputs):
+        storages = [x.untyped_storage() for x in inputs if isinstance(x, Tensor)]
+        if not out.is_contiguous() or out.untyped_storage() in storages:
             out = None
-    return call._replace(out=out, rows=pair if call.cache.quantized else None)
+    return tuple.__new__(Call, (*call[:-2], out, pair if pair and call.cache.quantized else None))
 
 
 def checked_rows(rows: NewRows, cache: Cache, batch: Batch) -> tuple[Tensor, Tensor]:

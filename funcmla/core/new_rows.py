@@ -1,5 +1,7 @@
 """Attending to a step's own rows as they were before a float8 cache rounded them."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,10 +11,12 @@ from funcmla.core.cache import Cache
 from funcmla.core.call import Call
 from funcmla.core.lengths import HostLengths, ragged_indices, upload
 from funcmla.core.memo import NEW_ROWS, memoised
-from funcmla.core.primitives import Primitives
+
+if TYPE_CHECKING:
+    from funcmla.core.primitives import Primitives
 
 
-def restore_new_rows(ops: Primitives, call: Call, gathered: Tensor) -> None:
+def restore_new_rows(ops: "Primitives", call: Call, gathered: Tensor) -> None:
     """Writes `call.rows` over their copies among the gathered rows, if the host can place them."""
     batch, cache, lengths = call.batch, call.cache, on_host(call.batch)
     if call.rows is None or lengths is None or batch.shard.world > 1:

@@ -16,6 +16,7 @@ from funcmla.core.cache import Cache
 from funcmla.core.call import Call, checked_call
 from funcmla.core.extremes import try_extremes
 from funcmla.core.groups import Group
+from funcmla.core.new_rows import restore_new_rows
 from funcmla.core.paging import Gathered, read_rows, write_rows
 from funcmla.core.ragged import attend_batch, attend_varlen, without_unseen
 from funcmla.core.scoring import Keys, Query, Scoring, is_device_function, name_of
@@ -97,6 +98,18 @@ class Primitives:
     ) -> State:
         """Returns attention over `keys`, which were made from the gathered rows `found`."""
         return self.finish(attend_batch(scoring, call.q, keys, found, call.batch), carry, dtype)
+
+    def attend_expanded(
+        self, scoring: Scoring, call: Call, carry: State | None, dtype: torch.dtype
+    ) -> State:
+        """Gathers the keys in range, expands them with the call's weights, and attends."""
+        assert call.weights is not None
+        found = self.gather(call.cache, call.batch, call.dtype)
+        restore_new_rows(self, call, found.rows)
+        found = self.without_unseen(scoring, call, found)
+        latent, rope = found.rows.split([call.cache.latent_dim, call.cache.rope_dim], -1)
+        content, value = self.expand(latent, call.weights)
+        return self.attend(scoring, call, Keys(content, rope[:, None], value), found, carry, dtype)
 
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
         """Returns attention with the rows as every head's keys, and their latents as values."""

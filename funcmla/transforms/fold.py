@@ -47,6 +47,8 @@ class Fold(Expression):
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
         planned, every_token, state = self.tasks(call), slice(0, call.out_shape[0]), carry
         tasks = [task for task in planned if task.tokens != NO_TOKENS]
+        if len(tasks) == 1 and tasks[0].tokens == every_token:
+            return tasks[0].f.run(ops, call.on(tasks[0].batch), carry, dtype)
         calls: Iterator[Call] = (call.narrowed(task.batch, task.tokens) for task in tasks)
         if len(tasks) != 1 and torch.is_grad_enabled() and is_tracked(*call.tensors()):
             if planned and not every_token.stop:

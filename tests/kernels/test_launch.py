@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import funcmla as fm
@@ -294,30 +295,98 @@ def test_a_replay_launches_what_the_full_path_would(driver, backend, target, kin
             assert launches == driver.call(full, *alive[-1], batch, *scoring)[1]
 
 
+class Allocations(TorchDispatchMode):
+    """Keeps all that a call allocates, so that an address there can be named alike in any call."""
+
+    def __init__(self, *given):
+        super().__init__()
+        self.given, self.found, self.names = {x.untyped_storage() for x in given}, [], {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.untyped_storage() not in self.given:
+            self.found.append(result.untyped_storage())
+        return result
+
+    def named(self, address):
+        for storage in self.found:
+            if storage.data_ptr() and 0 <= (at := address - storage.data_ptr()) < storage.nbytes():
+                return self.names.setdefault(storage, len(self.names)), at
+        return address
+
+
+def prefill_launches(driver, ops, f, q, cache, batch, weights, **options):
+    """Whether the call was replayed, and its launches."""
+    driver.launched, driver.built = [], 0
+    call = checked_call(q, cache, batch, weights, **options)
+    with Allocations(*call.q, cache.pages, *options.values()) as allocations:
+        f.evaluate(ops, call)
+    return not driver.built, tree_map_only(int, allocations.named, driver.launched)
+
+
+def prefill_layer(stored=torch.bfloat16, scale=None, nope=64, value=64, heads=4):
+    _, cache = layer(dtype=stored, scale=scale)
+    q = torch.zeros(25, heads, nope + 64, dtype=torch.bfloat16)
+    weights = fm.Weights.from_kv_b(q.new_zeros(heads * (nope + value), 256), heads, nope)
+    return {"q": q, "cache": cache, "weights": weights}
+
+
+def prompts():
+    return fm.host_batch([20, 5], [64, 30], [[0, 1, 2, 3], [2, 3]])
+
+
 @pytest.mark.parametrize("backend", ["hopper", "triton"])
 @pytest.mark.parametrize(
     "mods", [{}, {"mask_mod": fm.sliding_window(99), "score_mod": fm.alibi(4)}]
 )
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
-def test_a_replay_of_prefill_launches_what_the_full_path_would(driver, backend, mods, stored):
-    batch = fm.host_batch([20, 5], [64, 30], [[0, 1, 2, 3], [2, 3]])
-    f, alive = fm.chunked(fm.attention(0.1, **mods), 32), []
-
-    def launches(ops, call):
-        """Addresses that the call itself allocated are left out, as they differ between calls."""
-        driver.launched, driver.built = [], 0
-        f.evaluate(ops, call)
-        given = {x.data_ptr() for x in (*call.q, call.cache.pages)}
-        return tree_map_only(int, lambda x: x if x < 2**20 or x in given else 0, driver.launched)
-
+@pytest.mark.parametrize("max_keys", [32, 128])
+def test_a_replay_of_prefill_launches_what_the_full_path_would(
+    driver, backend, mods, stored, max_keys
+):
+    f, batch, alive = fm.chunked(fm.attention(0.1, **mods), max_keys), prompts(), []
     ops, full = driver.ops(backend), driver.ops(backend, gpu=None)
+    prefill_launches(driver, full, f, batch=batch, **prefill_layer())  # makes the uploads
     for i in range(3):
-        _, cache = layer(dtype=stored, scale=0.5 + i if stored.itemsize == 1 else None)
-        q, kv_b = cache.pages.new_zeros(25, 4, 128, dtype=torch.bfloat16), torch.zeros(512, 256)
-        alive.append(checked_call(q, cache, batch, fm.Weights.from_kv_b(kv_b.bfloat16(), 4, 64)))
-        found = launches(ops, alive[-1])
-        assert (driver.built == 0) == (i > 0)
-        assert found == launches(full, alive[-1])
+        alive.append(prefill_layer(stored, 0.5 + i if stored.itemsize == 1 else None, value=128))
+        replayed, found = prefill_launches(driver, ops, f, batch=batch, **alive[-1])
+        assert replayed and found == prefill_launches(driver, full, f, batch=batch, **alive[-1])[1]
+
+
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+def test_prefill_calls_that_differ_do_not_share_a_replay(driver, backend):
+    ops, full, batch = driver.ops(backend), driver.ops(backend, gpu=None), prompts()
+    float8 = torch.float8_e4m3fn
+    base = prefill_layer(float8, 0.5) | {"f": fm.attention(0.1), "batch": batch}
+    q, cache = base["q"], base["cache"]
+    changes = [
+        {"f": fm.attention(0.2)},
+        {"f": fm.attention(0.1, causal=False)},
+        {"f": fm.attention(0.1, score_mod=(alibi := fm.alibi(8)))},
+        {"f": fm.attention(0.1, score_mod=alibi), "batch": batch.from_head(4)},
+        {"q": strided(q)},
+        {"out": q.new_empty(25, 4, 64)},
+        {"rows": q.new_empty(25, 320)},
+        {"cache": replace(cache, scale=torch.ones(1))},
+        {"cache": replace(cache, pages=strided(cache.pages))},
+        {"cache": replace(cache, pages=cache.pages.view(torch.float8_e4m3fnuz))},
+        prefill_layer(float8, 0.5, nope=128),
+        prefill_layer(float8, 0.5, value=128),
+        prefill_layer(float8, 0.5, heads=2),
+    ]
+    for change in changes:
+        prefill_launches(driver, full, **base | change)  # makes the uploads
+        before, expected = (prefill_launches(driver, full, **x)[1] for x in (base, base | change))
+        assert prefill_launches(driver, ops, **base) == (True, before)
+        assert prefill_launches(driver, ops, **base | change)[1] == expected != before
+
+
+def test_prefill_is_replayed_once_its_kernels_are_loaded(driver, monkeypatch):
+    arguments = prefill_layer() | {"ops": driver.ops(), "f": fm.attention(0.1), "batch": prompts()}
+    with monkeypatch.context() as unloaded:
+        unloaded.setattr(replay, "already_loaded", lambda launch, device: None)
+        assert not prefill_launches(driver, **arguments)[0]
+    assert prefill_launches(driver, **arguments)[0]
 
 
 def strided(x):

@@ -1,4 +1,4 @@
-"""Decode calls that replay a batch's launches, against PyTorch."""
+"""Calls that replay a batch's launches, against PyTorch."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -94,6 +94,27 @@ def test_layers_with_weights(mla, replays):
             state = mla(*arguments)
         assert_right(state, *arguments)
     assert len(replays) == LAYERS - 1
+
+
+@pytest.mark.parametrize("max_keys", [256, 4096])
+def test_layers_of_prefill_get_their_own_results(mla, kind, replays, max_keys):
+    table = new_batch(kind, [1] * 3, on_device=False).block_table
+    batch, calls = fm.host_batch([200, 1, 300], [500, 400, 300], table), []
+    f = fm.mla(SCALE, max_keys=max_keys, backend=mla.backend)
+    for layer in range(LAYERS):
+        kv_b = torch.randn(16 * 256, 512, device="cuda", dtype=BF16) / 512**0.5
+        arguments = (
+            new_q(501, 192),
+            new_cache(kind, layer),
+            batch,
+            fm.Weights.from_kv_b(kv_b, 16, 128),
+        )
+        replays.clear()
+        calls.append((f(*arguments, out=new_q(501, 128)), *arguments))
+    # Decode has one replay, and each chunk has one before its expansion and one after.
+    assert len(replays) == 1 + 2 * len(fm.plan_chunks([500, 300], max_keys, page_size(kind)))
+    for call in calls:
+        assert_right(*call)
 
 
 def test_other_caches_at_the_same_address(mla, replays):
