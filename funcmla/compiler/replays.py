@@ -171,10 +171,10 @@ def _keys_on_meta(
     count: int, heads: int, latent: int, nope: int, rope: int, value: int, dtype: torch.dtype
 ) -> Keys:
     """Returns keys with the strides and offsets of those that `prefill` makes."""
-    rows = torch.empty(count, 1, latent + rope, dtype=dtype, device="meta")
+    rows = torch.empty(count, latent + rope, dtype=dtype, device="meta")
     both = torch.empty(count, heads, nope + value, dtype=dtype, device="meta")
     content, values = both.split_with_sizes((nope, value), -1)
-    return Keys(content, rows[..., latent:], values)
+    return Keys(content, rows[:, latent:][:, None], values)
 
 
 def _with_any_scale(paged: Paged) -> Paged:
