@@ -25,7 +25,7 @@ from funcmla.kernels.decode_call import Decode, launch_split
 from funcmla.kernels.device.decode_work import begin_walk, slot_lses, slot_sums
 from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored
 from funcmla.kernels.device.requests import visible_keys
-from funcmla.kernels.device.softmax import FLOOR, softmax_end
+from funcmla.kernels.device.softmax import softmax_end
 from funcmla.kernels.hopper.barriers import signal, wait_for
 from funcmla.kernels.hopper.compat import barrier
 from funcmla.kernels.hopper.copies import prefetch_integers, store_sums
@@ -49,7 +49,7 @@ from funcmla.kernels.hopper.layouts import (
     keys_from,
     threads,
 )
-from funcmla.kernels.hopper.softmax import settled, weigh
+from funcmla.kernels.hopper.softmax import no_keys, settled, weigh
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 
@@ -112,7 +112,7 @@ def _score(
         fence_async_shared()
         signal(shared.freed, half)
 
-        top, total = gl.full([64], FLOOR, gl.float32, rows), gl.zeros([64], gl.float32, rows)
+        top, total = no_keys(scale, accumulator(KEYS), MODS)
         for at in range(piece.first_key, piece.first_key + piece.tiles * KEYS, KEYS):
             scores = _scores(shared, left, tile, pieces, ROPE, COPIED)
             scores = rescored(requests, scores, scale, queries, keys_from(at, scores), MODS)
@@ -157,7 +157,7 @@ def _clear_rows(values, count):
 
 
 @gluon.jit
-def _sum(shared, split, out, ROW_BYTES: gl.constexpr, SIDE: gl.constexpr):
+def _sum(shared, split, out, ROW_BYTES: gl.constexpr, SIDE: gl.constexpr, MODS: gl.constexpr):
     """Accumulates and stores one half of the output's columns, for every piece.
 
     It holds that half as two quarters: with four groups, no instruction may name 128 registers.
@@ -167,11 +167,13 @@ def _sum(shared, split, out, ROW_BYTES: gl.constexpr, SIDE: gl.constexpr):
     first, pieces = 0, 0
     tiles = announced(shared, pieces).tiles
     while tiles > 0:
-        piece = announced(shared, pieces)
-        if piece.first_key < piece.sight.key_from:
-            wait_for(shared.scored, first)
-            values = shared.halves.index((2 * first + pieces + 1 + SIDE) % HALVES)
-            _clear_rows(values, piece.sight.key_from - piece.first_key)
+        # Without a mask, the keys before the range are another chunk's, and so are no junk.
+        if MODS.mask is not None:
+            piece = announced(shared, pieces)
+            if piece.first_key < piece.sight.key_from:
+                wait_for(shared.scored, first)
+                values = shared.halves.index((2 * first + pieces + 1 + SIDE) % HALVES)
+                _clear_rows(values, piece.sight.key_from - piece.first_key)
         low = gl.zeros([64, WIDTH], gl.float32, layout)
         high = gl.zeros([64, WIDTH], gl.float32, layout)
         stop = first + tiles
@@ -217,8 +219,8 @@ def paged_decode(
     gl.warp_specialize(
         [
             (_score, (shared, requests, split, lse, scale, ROPE, COPIED, MODS)),
-            (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(0))),
-            (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(1))),
+            (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(0), MODS)),
+            (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(1), MODS)),
             (load, (
                 shared, (q_latent, q_rope), (pages, latent_keys, rope_keys), requests, table,
                 split, walk, PAGE, ROPE, ROW_BYTES,

@@ -25,7 +25,6 @@ from funcmla.kernels.device.mods import (
 )
 from funcmla.kernels.device.prefill_work import clear_tiles, finish_rows
 from funcmla.kernels.device.requests import visible_keys
-from funcmla.kernels.device.softmax import FLOOR
 from funcmla.kernels.hopper.barriers import signal, wait_for
 from funcmla.kernels.hopper.copies import prefetch_integers, store_sums
 from funcmla.kernels.hopper.descriptors import describable, describe
@@ -38,7 +37,7 @@ from funcmla.kernels.hopper.prefill_loader import (
     draw_blocks,
     load,
 )
-from funcmla.kernels.hopper.softmax import settled, weigh
+from funcmla.kernels.hopper.softmax import no_keys, settled, weigh
 from funcmla.kernels.prefill_call import Prefill, programs, shared_arguments
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
@@ -173,7 +172,7 @@ def _attend_block(
     elif MODS.mask is not None:
         if (at < block.clear_from) | (block.seen_by_any > block.clear_to):
             scores = masked(requests, scores, rows, keys_from(at, scores), MODS)
-    top, total = gl.full([64], FLOOR, gl.float32, by_row), gl.zeros([64], gl.float32, by_row)
+    top, total = no_keys(scale, accumulator(KEYS), MODS)
     weights, _, top, total = weigh(hide_from(scores, limit), scale, top, total, MODS)
     sums = gl.zeros([64, COLUMNS], gl.float32, accumulator(COLUMNS))
     state = top, total, sums, _pack(weights, shared.value_tiles.dtype)
@@ -194,9 +193,11 @@ def _attend_block(
     top, total, sums, pairs = state
     weights = _as_operand(pairs, sums, shared.value_tiles.dtype)
     wait_for(shared.values_loaded, stop - 1)
-    sums = warpgroup_mma(weights, shared.value_tiles.index((stop - 1) % STAGES), sums)
-    signal(shared.values_freed, stop - 1)
+    values = shared.value_tiles.index((stop - 1) % STAGES)
+    summing = warpgroup_mma(weights, values, sums, is_async=True)
     top, total = settled(scale, top, total, shared.value_tiles.dtype, MODS)
+    sums, weights, top, total = warpgroup_mma_wait(0, deps=[summing, weights, top, total])
+    signal(shared.values_freed, stop - 1)
     return sums, _per_row(top, sums), _per_row(total, sums)
 
 
