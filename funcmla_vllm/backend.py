@@ -110,11 +110,11 @@ class Attention(MLACommonImpl):
         if output_scale is not None:
             raise NotImplementedError(support.refusal("a prefill backend asked for float8 output"))
         batch, cache = attn_metadata.prefills, self._cache(kv_c_and_k_pe_cache, k_scale)
-        if padding := len(q) - attn_metadata.prefill_tokens:
+        if padding := q.shape[0] - (tokens := attn_metadata.prefill_tokens):
             output[-padding:] = 0
             q, kv_c_normed, k_pe, output = (x[:-padding] for x in (q, kv_c_normed, k_pe, output))
         rows = (kv_c_normed, k_pe.squeeze(1)) if cache.quantized else None
-        out = output.view(len(q), self.num_heads, self.v_head_dim)
+        out = output.view(tokens, self.num_heads, self.v_head_dim)
         prefill = attn_metadata.settings.functions(self.scale).prefill
         prefill(q, cache, batch, self.weights, out=out, rows=rows)
 
@@ -152,8 +152,8 @@ class Attention(MLACommonImpl):
     def _cache(self, pages: Tensor, scale: Tensor) -> fm.Cache:
         # vLLM passes a scale with every cache, and applies it to float8 ones alone.
         used = scale if pages.itemsize == 1 else None
-        widths = {"latent_dim": self.kv_lora_rank, "rope_dim": self.qk_rope_head_dim}
-        return fm.Cache(pages, **widths, scale=used)
+        latent, rope = self.kv_lora_rank, self.qk_rope_head_dim
+        return fm.Cache(pages, latent_dim=latent, rope_dim=rope, scale=used)
 
     def _empty_cache(self, page_size: int) -> fm.Cache:
         like, is_float8 = self.weights.uk, self.kv_cache_dtype.startswith("fp8")

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from funcmla.core.state import State
 from funcmla.core.torch_modes import is_tracked
 from funcmla.kernels.targets import INTERPRETER, Target, target_of
 
+if TYPE_CHECKING:
+    from funcmla.compiler.shortcut import Shortcut
+
 BACKENDS = ("auto", "torch", "triton", "hopper")
 
 
@@ -30,6 +33,10 @@ class Chosen(Primitives):
 
     def using(self, backend: str, *tensors: Any) -> Primitives:
         return choose(backend, *tensors)
+
+    def shortcut(self, scoring: Scoring, call: Call, q: Any, state: State) -> "Shortcut | None":
+        """Returns any quicker way to repeat an `attend_expanded` of `q` that gave this state."""
+        return None
 
     def evaluate(self, f: Expression, *arguments: Any) -> State:
         call = checked_call(*arguments)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +13,11 @@ from funcmla.compiler.expansion import content_and_value, expanded
 from funcmla.compiler.fallback import Fallback, or_in_pytorch
 from funcmla.compiler.mods.binding import NO_MODS, Mods, bind
 from funcmla.compiler.mods.narrowing import without_hidden_keys
+from funcmla.compiler.shortcut import Shortcut, facts_of
 from funcmla.core.batch import Batch, on_host, request_window
 from funcmla.core.cache import Cache, clear_of
 from funcmla.core.call import Call
+from funcmla.core.new_rows import restore_new_rows
 from funcmla.core.paging import Gathered, key_count, key_start
 from funcmla.core.scoring import Keys, Query, Scoring
 from funcmla.core.slots import PackedTokens
@@ -177,13 +181,29 @@ class KernelPrimitives(Fallback):
     def attend_expanded(
         self, scoring: Scoring, call: Call, carry: State | None, dtype: torch.dtype
     ) -> State:
-        if self.gpu is not None and on_host(call.batch) and _can_resume(carry):
-            mods = bind(scoring, call, self.target)
-            state = _destination(call.q.content, call.out_shape[2], carry, dtype, call.out)
-            if not mods.obstacle and replays.prefill(self, scoring, mods, call, carry, state):
-                return state
-            del state  # The steps below allocate their own.
-        return super().attend_expanded(scoring, call, carry, dtype)
+        state = self._by_replay(scoring, call, carry, dtype)
+        return state or super().attend_expanded(scoring, call, carry, dtype)
+
+    def _by_replay(
+        self, scoring: Scoring, call: Call, carry: State | None, dtype: torch.dtype
+    ) -> State | None:
+        if self.gpu is None or not (call.weights and on_host(call.batch) and _can_resume(carry)):
+            return None
+        mods = bind(scoring, call, self.target)
+        state = _destination(call.q.content, call.out_shape[2], carry, dtype, call.out)
+        if mods.obstacle or not (found := replays.prefill(self, scoring, mods, call, carry, state)):
+            return None
+        addresses = map(Tensor.data_ptr, replays.prefill_inputs(mods, call, carry, state))
+        restore = call.rows and partial(restore_new_rows, self, call)
+        return state if found.run(call.cache, call.weights, addresses, restore) else None
+
+    def shortcut(self, scoring: Scoring, call: Call, q: Any, state: State) -> Shortcut | None:
+        if self.gpu is None or scoring.has_mods or call.weights is None:
+            return None
+        if (facts := facts_of(q, call.cache, call.weights, state.out)) is None:
+            return None
+        found = replays.prefill(self, scoring, NO_MODS, call, None, state)
+        return found and Shortcut(facts, found)
 
     def prefill_work(
         self,

@@ -1,26 +1,66 @@
 """The composition that most callers want."""
 
 from dataclasses import dataclass
+from typing import cast
 
-from funcmla.compiler.backends import check_backend
+from torch import Tensor
+
+from funcmla.compiler.backends import Chosen, check_backend
 from funcmla.compiler.jit import Jit, jit
 from funcmla.compiler.recorder import Recorder
 from funcmla.core import checks
-from funcmla.core.attention import attention
-from funcmla.core.call import Call
-from funcmla.core.memo import PASSED, memo_of
-from funcmla.core.primitives import Primitives
+from funcmla.core.attention import Attention, attention
+from funcmla.core.batch import Batch
+from funcmla.core.cache import Cache
+from funcmla.core.call import Call, NewRows, Queries, checked_call
+from funcmla.core.memo import PASSED, SHORTCUT, memo_of
+from funcmla.core.paging import bound_to
+from funcmla.core.primitives import ACTIVE, TORCH, Primitives
 from funcmla.core.scoring import MaskMod, ScoreMod
-from funcmla.core.state import State
+from funcmla.core.state import State, placed_in
+from funcmla.core.weights import Weights
 from funcmla.transforms.absorb import absorb
-from funcmla.transforms.chunked import chunked
+from funcmla.transforms.chunked import Chunked, chunked
 from funcmla.transforms.dcp import dcp
-from funcmla.transforms.route import route
+from funcmla.transforms.fold import Task
+from funcmla.transforms.route import Route, Side, Split, route
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class WholeCache(Jit):
     """Refuses a shard, whose partial state would look like an answer."""
+
+    f: Route
+
+    def with_options(
+        self,
+        q: Queries,
+        cache: Cache,
+        batch: Batch,
+        weights: Weights | None,
+        out: Tensor | None,
+        rows: NewRows | None,
+    ) -> State:
+        if weights is None or rows is not None or ACTIVE.get() is not TORCH:
+            return super().with_options(q, cache, batch, weights, out, rows)
+        memo = memo_of(bound_to(cache, batch))
+        owner, shortcut = memo.get(SHORTCUT, (None, None))
+        if owner is self and shortcut and (found := shortcut.run(q, cache, weights, out)):
+            return cast(State, found)
+        call = checked_call(q, cache, batch, weights, out)
+        state = self.evaluate(TORCH, call)
+        if owner is None and state.out is out:
+            memo[SHORTCUT] = self, self._shortcut(call, q, state)
+        return placed_in(out, state)
+
+    def _shortcut(self, call: Call, q: Queries, state: State) -> object:
+        """Returns the interpreter's shortcut, if the call came to one chunk's attention alone."""
+        match self._interpreter(TORCH, call), self.f.expanded, self.f.split(call):
+            case Chosen() as ops, Chunked() as in_chunks, Split([Side(False, side)]):
+                match in_chunks.tasks(call.on(side)):
+                    case [Task(Attention(scoring), chunk)]:
+                        return ops.shortcut(scoring, call.on(chunk), q, state)
+        return None
 
     def evaluate(self, ops: Primitives, call: Call) -> State:
         ops, weights = self._interpreter(ops, call), call.weights

@@ -1,7 +1,7 @@
 """Repeating, for a step's later layers, the launches that its batch has already made."""
 
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,10 +13,10 @@ from funcmla.core.batch import Batch, ranges
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call
 from funcmla.core.memo import REPLAY, memo_of
-from funcmla.core.new_rows import restore_new_rows
 from funcmla.core.paging import key_count, key_start
 from funcmla.core.scoring import Keys, Scoring
 from funcmla.core.state import State
+from funcmla.core.weights import Weights
 from funcmla.kernels.arguments import Paged
 from funcmla.kernels.runtime import replay
 from funcmla.kernels.runtime.launch import Launcher
@@ -92,6 +92,36 @@ def _prepare_decode(
     return replay.prepare(wrapper, inputs, _fixed(call.batch, call.cache), ops.gpu)
 
 
+class PrefillReplay(NamedTuple):
+    """The launches before the expansion, and those after it."""
+
+    gather: replay.Replay
+    attend: replay.Replay
+
+    def run(
+        self,
+        cache: Cache,
+        weights: Weights,
+        addresses: Iterable[int],
+        restore: Callable[[Tensor], None] | None = None,
+    ) -> bool:
+        """Returns whether it filled the state, given the addresses of `prefill_inputs`.
+
+        `restore` may write to the gathered rows.
+        """
+        number, pointer = kernel_arguments.scale(cache)
+        scale = None if pointer is None else pointer.data_ptr()
+        if not (gathered := self.gather.run(cache.pages.data_ptr(), number, scale)):
+            return False
+        (rows,), latent = gathered, cache.latent_dim
+        if restore is not None:
+            restore(rows)
+        both = expanded(rows.as_strided((rows.shape[0], latent), rows.stride()), weights)
+        content, nope, size = both.data_ptr(), weights.uk.shape[1], rows.itemsize
+        keys = content, rows.data_ptr() + latent * size, content + nope * size
+        return self.attend.run(*keys, *addresses) is not None
+
+
 def prefill(
     ops: "KernelPrimitives",
     scoring: Scoring,
@@ -99,12 +129,9 @@ def prefill(
     call: Call,
     carry: State | None,
     state: State,
-) -> bool:
-    """Gathers, expands and attends by replays, and returns whether `state` has been filled."""
-    cache, weights = call.cache, call.weights
-    assert weights is not None
-    pages, (number, pointer) = cache.pages, kernel_arguments.scale(cache)
-    inputs = _prefill_inputs(mods, call, carry, state)
+) -> PrefillReplay | None:
+    """Returns the replay that gathers, expands and attends into a state like this one."""
+    pointer = kernel_arguments.scale(call.cache).pointer
     key = (
         REPLAY,
         ops,
@@ -112,26 +139,16 @@ def prefill(
         scoring.scale,
         scoring.causal,
         carry is None,
-        replay.layout(pages),
+        replay.layout(call.cache.pages),
         None if pointer is None else pointer.dtype,
         mods is not NO_MODS and (mods.identity, call.batch.first_head),
-        *map(replay.layout, inputs),
+        *map(replay.layout, prefill_inputs(mods, call, carry, state)),
     )
     arguments = ops, scoring, mods, call, carry, state
-    if not (found := _replay_for(call.batch, key, True, _prepare_prefill, *arguments)):
-        return False
-    (gather, attend), scale = found, None if pointer is None else pointer.data_ptr()
-    if not (gathered := gather.run(pages.data_ptr(), number, scale)):
-        return False
-    rows, latent, size = gathered[0], cache.latent_dim, call.dtype.itemsize
-    restore_new_rows(ops, call, rows)
-    both = expanded(rows.as_strided((rows.shape[0], latent), rows.stride()), weights)
-    content, nope = both.data_ptr(), call.q.content.shape[2]
-    keys = content, rows.data_ptr() + latent * size, content + nope * size
-    return attend.run(*keys, *map(Tensor.data_ptr, inputs)) is not None
+    return _replay_for(call.batch, key, True, _prepare_prefill, *arguments)
 
 
-def _prefill_inputs(mods: Mods, call: Call, carry: State | None, state: State) -> list[Tensor]:
+def prefill_inputs(mods: Mods, call: Call, carry: State | None, state: State) -> list[Tensor]:
     carried = () if carry is None or carry.out is state.out else (carry.out,)
     return [*call.q, *state, *carried, *(() if mods is NO_MODS else mods.tensors)]
 
@@ -143,8 +160,7 @@ def _prepare_prefill(
     call: Call,
     carry: State | None,
     state: State,
-) -> tuple[replay.Replay, replay.Replay] | None:
-    """Returns the replays of the launches before the expansion, and of those after it."""
+) -> PrefillReplay | None:
     cache, batch, dtype, (tokens, heads, value) = call.cache, call.batch, call.dtype, call.out_shape
     count, widths = key_count(cache, batch), (call.q.content.shape[2], cache.rope_dim, value)
     if not (tokens and count) or ops.obstacle(widths, dtype) or ops.gpu is None:
@@ -162,9 +178,9 @@ def _prepare_prefill(
     if not (first := replay.prepare(read, (paged.pages, *paged.scale), fixed, ops.gpu)):
         return None
     keys = _keys_on_meta(count, heads, cache.latent_dim, *widths, dtype)
-    inputs = *keys, *_prefill_inputs(mods, call, carry, state)
+    inputs = *keys, *prefill_inputs(mods, call, carry, state)
     second = replay.prepare(attend, inputs, fixed, ops.gpu)
-    return second and (first, second)
+    return second and PrefillReplay(first, second)
 
 
 def _keys_on_meta(

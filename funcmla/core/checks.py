@@ -24,6 +24,8 @@ def instance(name: str, value: object, kind: type[T]) -> T:
 
 
 def integer(name: str, value: Any, minimum: int = 0) -> int:
+    if type(value) is int and value >= minimum:
+        return value
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     number = operator.index(value)

@@ -63,7 +63,7 @@ class Expression(ABC):
         if out is not None or rows is not None:
             if torch.compiler.is_compiling():
                 return outside_the_graph(self, q, cache, batch, weights, out=out, rows=rows)
-            return placed_in(out, ACTIVE.get().evaluate(self, q, cache, batch, weights, out, rows))
+            return self.with_options(q, cache, batch, weights, out, rows)
         if torch.compiler.is_compiling():
             parts, matrices = (
                 custom_ops.as_list(q),
@@ -79,6 +79,17 @@ class Expression(ABC):
             arguments = held, integers, parts, matrices, *context
             return State(*custom_ops.ATTEND(name, torch.is_grad_enabled(), *arguments))
         return ACTIVE.get().evaluate(self, q, cache, batch, weights)
+
+    def with_options(
+        self,
+        q: Queries,
+        cache: Cache,
+        batch: Batch,
+        weights: Weights | None,
+        out: Tensor | None,
+        rows: NewRows | None,
+    ) -> State:
+        return placed_in(out, ACTIVE.get().evaluate(self, q, cache, batch, weights, out, rows))
 
     def evaluate(self, ops: Primitives, call: Call) -> State:
         self.check(ops, call)

@@ -26,7 +26,8 @@ its key, and a memoised batch goes through `with_first_head` before it is used, 
 | PASSED | the facts of the last call that passed `mla`'s checks | compared at each call |
 | REQUESTS, heads, causal | the kernels' `Requests` | never: a copy of lengths is not kept |
 | TABLE, pages, page size | the kernels' `Table` | never: a copy of the table is not kept |
-| REPLAY, the launches' facts | a marker after one call, then a replay or None | checks itself |
+| REPLAY, the launches' facts | a replay, None, or a marker to try next time | checks itself |
+| SHORTCUT | the first `mla` that wrote to an `out`, and its shortcut or None | checks itself |
 """
 
 from collections.abc import Callable, Hashable
@@ -57,6 +58,7 @@ PASSED = "passed"
 REQUESTS = "requests"
 TABLE = "table"
 REPLAY = "replay"
+SHORTCUT = "shortcut"
 
 _MISSING = object()
 

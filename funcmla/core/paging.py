@@ -92,9 +92,8 @@ def _check_table(batch: Batch, page_size: int, pages: int, rank: int) -> None:
         return
     if is_vmapped(batch.block_table):
         raise ValueError("vmap cannot map over a host_batch's block_table; use device_batch")
-    needed = -(
-        (lengths.origins - replace(batch.shard, rank=rank).local_len(lengths.key_to)) // page_size
-    )
+    shard = batch.shard if rank == batch.shard.rank else replace(batch.shard, rank=rank)
+    needed = -((lengths.origins - shard.local_len(lengths.key_to)) // page_size)
     if (most := int(needed.max(initial=0))) > width:
         i = int(needed.argmax())
         _check_row(lengths, i, needed, page_size)

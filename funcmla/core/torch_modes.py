@@ -43,8 +43,9 @@ def with_autograd() -> Iterator[None]:
 
 def outliving_the_call() -> AbstractContextManager[None]:
     """Tensors made here are tied to neither inference mode nor a `torch.func` transform."""
-    tied = torch.is_inference_mode_enabled() or is_in_torch_func()
-    return _untied() if tied else nullcontext()
+    if is_in_torch_func():
+        return _untied()
+    return torch._C._InferenceMode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 @contextmanager

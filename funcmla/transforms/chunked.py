@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from funcmla.core import checks
-from funcmla.core.batch import Batch, idle, on_host
+from funcmla.core.batch import Batch, idle, on_host, with_lengths
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.lengths import HostLengths
@@ -38,6 +38,8 @@ class Chunked(Fold):
 
         def cut() -> list[tuple[Batch, slice]]:
             plan = self._plan(batch, lengths, page_size)
+            if len(plan) == 1 and len(plan[0]) == lengths.count:
+                return [(with_lengths(batch, lengths), slice(0, lengths.tokens))]
             return batches_of(batch, lengths, plan)
 
         return memoised(batch, (CHUNKS, self.max_keys, self.planner, page_size), cut)

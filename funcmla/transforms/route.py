@@ -46,7 +46,7 @@ class Route(Expression):
         return super().evaluate(ops, call)
 
     def check(self, ops: Primitives, call: Call) -> None:
-        if (split := self._split(call)) is None:
+        if (split := self.split(call)) is None:
             self.absorbed.check(ops, call)
             return
         batches = {side.absorbed: side.batch for side in split.sides}
@@ -55,7 +55,7 @@ class Route(Expression):
             f.check(ops, call.on(batches.get(absorbed) or idle(call.batch)))
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
-        split = self._split(call)
+        split = self.split(call)
         if split is None or not split.sides:
             return self.absorbed.run(ops, call, carry, dtype)
         if len(split.sides) == 1:
@@ -75,7 +75,7 @@ class Route(Expression):
         state = concatenate(states)
         return state if split.order is None else rows_of(state, split.order)
 
-    def _split(self, call: Call) -> Split | None:
+    def split(self, call: Call) -> Split | None:
         batch, weights = call.batch, call.weights
         if weights is None or (lengths := on_host(batch)) is None:
             return None

@@ -117,6 +117,18 @@ def test_layers_of_prefill_get_their_own_results(mla, kind, replays, max_keys):
         assert_right(*call)
 
 
+def test_layers_of_first_prompts_get_their_own_results(mla, kind):
+    table = new_batch(kind, [1] * 2, on_device=False).block_table
+    batch, calls = fm.host_batch([200, 301], [200, 301], table), []
+    for layer in range(LAYERS):
+        kv_b = torch.randn(16 * 256, 512, device="cuda", dtype=BF16) / 512**0.5
+        weights = fm.Weights.from_kv_b(kv_b, 16, 128)
+        arguments = new_q(501, 192), new_cache(kind, layer), batch, weights
+        calls.append((mla(*arguments, out=new_q(501, 128)), *arguments))
+    for call in calls:
+        assert_right(*call)
+
+
 def test_other_caches_at_the_same_address(mla, replays):
     memory = torch.empty(4 * KEYS * 640, device="cuda", dtype=BF16)
     batch = new_batch("pages of 64", [500, 3, 70])

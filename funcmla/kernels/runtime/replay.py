@@ -81,12 +81,17 @@ def prepare(
     """
     launches: list[Launch] = []
     fresh: list[Tensor] = []
+    at_zero: list[Tensor] = []  # With no elements, a tensor's address is always 0.
     allocations: list[Callable[[], Tensor]] = []
 
     def empty(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        allocations.append(partial(torch.empty, *shape, dtype=dtype, device=device))
-        fresh.append(torch.empty(*shape, dtype=dtype, device="meta"))
-        return fresh[-1]
+        tensor = torch.empty(*shape, dtype=dtype, device="meta")
+        if 0 in shape:
+            at_zero.append(tensor)
+        else:
+            allocations.append(partial(torch.empty, *shape, dtype=dtype, device=device))
+            fresh.append(tensor)
+        return tensor
 
     # Only outside inference mode does a tensor count the writes to it.
     with torch.inference_mode(False):
@@ -97,7 +102,7 @@ def prepare(
     if not kernels or kernels != found or any(tensor._version for tensor in fresh):
         return None
     try:
-        slots = _Slots([*inputs, *fresh], fixed)
+        slots = _Slots([*inputs, *fresh], [*fixed, *at_zero])
         starts = [*map(slots.launch, kernels, launches)]
         returned = _pick([_index(tensor, fresh) for tensor in results])
     except _Unrepeatable:
