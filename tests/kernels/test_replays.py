@@ -21,6 +21,7 @@ from funcmla.compiler.kernel_primitives import KernelPrimitives  # noqa: E402
 from funcmla.kernels.arguments import Paged  # noqa: E402
 from funcmla.kernels.decode_call import Decode  # noqa: E402
 from funcmla.kernels.runtime import direct_launch, replay  # noqa: E402
+from funcmla.kernels.runtime.launch import Launch  # noqa: E402
 from funcmla.kernels.targets import TARGETS  # noqa: E402
 
 pytestmark = pytest.mark.kernels
@@ -367,13 +368,15 @@ def test_a_call_that_may_differ_is_not_replayed(driver, monkeypatch, why):
 
 @pytest.mark.parametrize("work", ["none", "write", "derive", "allocate", "alias"])
 def test_a_wrapper_that_does_more_than_launch_has_no_replay(driver, work):
-    x = pages()
+    x = torch.zeros(4, 16, 128)
+    kernel = SimpleNamespace(fn=len, arg_names=["value"])
 
     def wrapper(start, empty):
         out = (torch.empty if work == "allocate" else empty)(4, dtype=x.dtype, device=x.device)
         if work == "write":
             out.zero_()
-        start(launch((x, out, replay.ANY_NUMBER * 2 if work == "derive" else replay.ANY_NUMBER)))
+        number = replay.ANY_NUMBER * 2 if work == "derive" else replay.ANY_NUMBER
+        start(Launch(kernel, (1, 1), {"value": (x, out, number)}, {}))
         return [out]
 
     with torch.inference_mode():
