@@ -369,7 +369,7 @@ def test_a_call_that_may_differ_is_not_replayed(driver, monkeypatch, why):
 @pytest.mark.parametrize("work", ["none", "write", "derive", "allocate", "alias"])
 def test_a_wrapper_that_does_more_than_launch_has_no_replay(driver, work):
     x = torch.zeros(4, 16, 128)
-    kernel = SimpleNamespace(fn=len, arg_names=["value"])
+    kernel = SimpleNamespace(fn=lambda value: None, arg_names=["value"])
 
     def wrapper(start, empty):
         out = (torch.empty if work == "allocate" else empty)(4, dtype=x.dtype, device=x.device)

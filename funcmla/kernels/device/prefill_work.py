@@ -17,7 +17,7 @@ from funcmla.kernels.device.requests import (
     visible_keys,
 )
 from funcmla.kernels.device.rows import within
-from funcmla.kernels.device.softmax import merge_pair, softmax_end
+from funcmla.kernels.device.softmax import merge_pair
 
 
 class Packed(NamedTuple):
@@ -106,9 +106,8 @@ def has_work(block, resumes, stays_wide):
 
 
 @triton.jit
-def finish_rows(sums, top, total, wide, lse, row, live, columns, resumes, VALUE: tl.constexpr):
+def finish_rows(sums, norm, row_lse, wide, lse, row, live, columns, resumes, VALUE: tl.constexpr):
     """Normalises the sums and merges the carried state in. `row` is token × heads + head."""
-    norm, row_lse = softmax_end(top, total)
     result = sums * norm[:, None]
     if resumes:
         carried_lse = tl.load(lse + row, live, -float("inf"))

@@ -25,7 +25,6 @@ from funcmla.kernels.decode_call import Decode, launch_split
 from funcmla.kernels.device.decode_work import begin_walk, slot_lses, slot_sums
 from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored
 from funcmla.kernels.device.requests import visible_keys
-from funcmla.kernels.device.softmax import softmax_end
 from funcmla.kernels.hopper.barriers import signal, wait_for
 from funcmla.kernels.hopper.compat import barrier
 from funcmla.kernels.hopper.copies import prefetch_integers, store_sums
@@ -126,8 +125,7 @@ def _score(
             signal(shared.scored, tile)
             tile += 1
 
-        top, total = settled(scale, top, total, shared.ropes.dtype, MODS)
-        norm, row_lse = softmax_end(top, total)
+        norm, row_lse = settled(scale, top, total, shared.ropes.dtype, MODS)
         shared.norms.index(pieces % TILES).store(norm)
         signal(shared.summed, pieces)
         row = gl.arange(0, 64, rows)

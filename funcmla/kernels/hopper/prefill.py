@@ -195,21 +195,23 @@ def _attend_block(
     wait_for(shared.values_loaded, stop - 1)
     values = shared.value_tiles.index((stop - 1) % STAGES)
     summing = warpgroup_mma(weights, values, sums, is_async=True)
-    top, total = settled(scale, top, total, shared.value_tiles.dtype, MODS)
-    sums, weights, top, total = warpgroup_mma_wait(0, deps=[summing, weights, top, total])
+    norm, lse = settled(scale, top, total, shared.value_tiles.dtype, MODS)
+    sums, weights, norm, lse = warpgroup_mma_wait(0, deps=[summing, weights, norm, lse])
     signal(shared.values_freed, stop - 1)
-    return sums, _per_row(top, sums), _per_row(total, sums)
+    return sums, _per_row(norm, sums), _per_row(lse, sums)
 
 
 @gluon.jit
 def _store(state, requests, block, results, VALUE: gl.constexpr, GROUP: gl.constexpr):
-    sums, top, total = state
+    sums, norm, row_lse = state
     out, wide, lse, resumes, stays_wide = results
     first = (block.first_token + GROUP * 64).to(gl.int64) * requests.heads + block.head
     rows, index = block.rows - GROUP * 64, gl.arange(0, 64, each_row(sums.type.layout))
     row, live = first + index * requests.heads, index < rows
     columns = gl.arange(0, sums.shape[1], each_column(sums.type.layout))
-    result, row_lse = finish_rows(sums, top, total, wide, lse, row, live, columns, resumes, VALUE)
+    result, row_lse = finish_rows(
+        sums, norm, row_lse, wide, lse, row, live, columns, resumes, VALUE
+    )
     gl.store(lse + row, row_lse, live)
     if stays_wide:
         store_sums(wide.base, first, requests.heads, rows, result, 0, VALUE)

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from funcmla.kernels.device.mods import remaining_scale
-from funcmla.kernels.device.softmax import FLOOR, base_two
+from funcmla.kernels.device.softmax import FLOOR, LN_2, base_two
 from funcmla.kernels.hopper.layouts import accumulator, each_row
 
 # Up to here that error is at most 8, so the largest weight fits either 16-bit type.
@@ -74,13 +74,20 @@ def weigh(scores, scale, top, total, MODS: gl.constexpr):
 
 
 @gluon.jit
+def _log2(x):
+    """Returns it to about two ulps in one instruction, where `gl.log2` takes some twenty."""
+    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
 def settled(scale, top, total, dtype: gl.constexpr, MODS: gl.constexpr):
-    """Returns the state for `softmax_end`, given that the sums took the weights as `dtype`.
+    """Does what `softmax_end` does, given that the sums took the weights as `dtype`.
 
     The largest weight counts in the total as it did in the sums, so one key gives its own value.
     """
     scale, total = remaining_scale(scale, MODS), _like(top, gl.sum(total, 1))
     factor = _factor(scale, top)
     largest = gl.exp2(gl.fma(top, factor, -_peak(top, factor)))
-    as_summed = largest.to(dtype).to(gl.float32)
-    return top * scale - gl.log(as_summed), total * (as_summed / largest)
+    total /= largest
+    norm = gl.where(total == 0, 0.0, 1 / (total * largest.to(dtype).to(gl.float32)))
+    return norm, top * scale + _log2(total) * LN_2

@@ -17,7 +17,7 @@ from funcmla.kernels.device.mods import (
 from funcmla.kernels.device.prefill_work import clear_tiles, find_block, finish_rows, has_work
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.rows import load_rows, offsets, store_rows
-from funcmla.kernels.device.softmax import FLOOR
+from funcmla.kernels.device.softmax import FLOOR, softmax_end
 from funcmla.kernels.prefill_call import Prefill, programs, shared_arguments
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
@@ -104,9 +104,9 @@ def ragged_prefill(
             MASKED=True,
         )  # fmt: skip
         row, columns = token.to(tl.int64) * requests.heads + head, tl.arange(0, VALUE_COLUMNS)
-        top *= remaining_scale(scale, MODS)
+        norm, row_lse = softmax_end(top * remaining_scale(scale, MODS), total)
         result, row_lse = finish_rows(
-            sums, top, total, wide, lse, row, live, columns, resumes, VALUE
+            sums, norm, row_lse, wide, lse, row, live, columns, resumes, VALUE
         )
         # Several warps may hold one row, and all must have read its carried LSE.
         tl.debug_barrier()
