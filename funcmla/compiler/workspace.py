@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 from funcmla.compiler.jit import Jit
 from funcmla.core import checks
 from funcmla.core.attention import Attention
@@ -42,8 +44,8 @@ def workspace_bound(mla: Jit, cache: Cache, weights: Weights, limits: Limits) ->
     True
     """
     options = _options_of(mla)
-    checks.instance("cache", cache, Cache)
-    heads, nope, _ = checks.instance("weights", weights, Weights).uk.shape
+    _check_model(mla, cache, weights)
+    heads, nope, _ = weights.uk.shape
     rows = checks.instance("limits", limits, Limits).tokens * heads
     size, value = weights.uk.itemsize, weights.uv.shape[1]
     # Interleaved requests are copied apart, and their results are joined and put back in order.
@@ -68,6 +70,28 @@ def _options_of(mla: object) -> _Options:
         f"workspace_bound takes a function from mla(...), got {mla!r}; for one batch of any other, "
         "use jit(f).lower(...).workspace_bytes"
     )
+
+
+def _check_model(mla: Jit, cache: Cache, weights: Weights) -> None:
+    """Raises unless kernels could run these together, as the bound would then be too small."""
+    checks.instance("cache", cache, Cache)
+    uk = checks.instance("weights", weights, Weights).uk
+    if mla.backend == "torch" or uk.dtype == torch.float64:
+        cause = 'backend="torch"' if mla.backend == "torch" else "float64"
+        raise ValueError(
+            f"workspace_bound is for kernels, but {cause} runs in PyTorch; for one batch, "
+            "use mla.lower(...).workspace_bytes"
+        )
+    if uk.shape[2] != cache.latent_dim:
+        raise ValueError(
+            f"weights has latent width {uk.shape[2]} but cache has {cache.latent_dim}; "
+            "give those of one layer"
+        )
+    if uk.dtype != cache.pages.dtype and not cache.quantized:
+        raise TypeError(
+            f"weights has dtype {uk.dtype} but cache.pages has {cache.pages.dtype}; "
+            "cast them to one dtype"
+        )
 
 
 def _absorbed(options: _Options, cache: Cache, weights: Weights, limits: Limits, rows: int) -> int:

@@ -115,6 +115,20 @@ def test_bad_arguments_of_the_serving_functions():
         fm.warm_up(fm.mla(1.0, max_keys=8), q, cache, weights, LIMITS)
 
 
+def test_no_bound_is_given_where_it_would_not_hold():
+    (_, cache, _, weights), mla = CASE.inputs(), fm.mla(1.0)
+    _, double_cache, _, double_weights = CASE.inputs(torch.float64)
+    narrow = replace(cache, latent_dim=8, rope_dim=cache.pages.shape[2] - 8)
+    for arguments, message in [
+        ((fm.mla(1.0, backend="torch"), cache, weights), 'backend="torch" runs in PyTorch'),
+        ((mla, double_cache, double_weights), "float64 runs in PyTorch"),
+        ((mla, narrow, weights), "latent width"),
+        ((mla, cache, CASE.inputs(BF16).weights), "weights has dtype"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            fm.workspace_bound(*arguments, LIMITS)
+
+
 def test_a_warm_up_without_a_gpu_says_why_it_does_nothing(capsys):
     q, cache, _, weights = CASE.inputs()
     assert fm.warm_up(fm.mla(1.0), q, cache, weights, LIMITS) == ()
