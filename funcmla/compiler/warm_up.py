@@ -38,8 +38,9 @@ def warm_up(
         raise TypeError(f"f must come from jit or mla, or it launches no kernel; got {f!r}")
     checks.instance("limits", limits, Limits)
     checks.instance("shard", shard, Shard)
-    none = q[:0] if isinstance(q, Tensor) else [part[:0] for part in q]
-    example = checked_call(none, cache, host_batch([], [], []), weights)  # type: ignore[arg-type]
+    if not callable(log):
+        raise TypeError(f"log must be a function of one string, such as print; got {log!r}")
+    example = checked_call(_without_tokens(q), cache, host_batch([], [], []), weights)
     started, device = time.perf_counter(), example.device
     # After a kernel has failed to build, the call is planned again with its fallback.
     while True:
@@ -50,6 +51,13 @@ def warm_up(
             return ()
         if _compile([*found.values()], device.index, log, started):
             return _names(found.values())
+
+
+def _without_tokens(q: Any) -> Any:
+    """Leaves a malformed `q` as it is, so that the error describes what the caller gave."""
+    if isinstance(q, tuple | list):
+        return [*map(_without_tokens, q)]
+    return q[:0] if isinstance(q, Tensor) and q.ndim == 3 else q
 
 
 def _compile(launches: list[Any], gpu: int, log: Callable[[str], object], started: float) -> bool:

@@ -113,6 +113,11 @@ def test_bad_arguments_of_the_serving_functions():
         fm.warm_up(ATTEND, q, cache, weights, LIMITS)
     with pytest.raises(ValueError, match="max_keys=8 is below"):
         fm.warm_up(fm.mla(1.0, max_keys=8), q, cache, weights, LIMITS)
+    with pytest.raises(TypeError, match="log must be a function"):
+        fm.warm_up(fm.mla(1.0), q, cache, weights, LIMITS, log=None)
+    for bad, message in [(None, "q must be a Tensor"), (q[0], r"got shape \[2, ")]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            fm.warm_up(fm.mla(1.0), bad, cache, weights, LIMITS)
 
 
 def test_no_bound_is_given_where_it_would_not_hold():
