@@ -34,7 +34,10 @@ def reasons_against(wanted: Mapping[str, Any]) -> list[str]:
     """Returns why a layer with these arguments of `validate_configuration` cannot be served."""
     reasons = [reason for feature, reason in _LACKING.items() if wanted.get(feature)]
     if not wanted["use_mla"]:
-        reasons.append("this layer's attention is not MLA, or VLLM_MLA_DISABLE is set")
+        reasons.append(
+            "this layer's attention is not MLA, or VLLM_MLA_DISABLE is set; for a draft model, "
+            "name another attention_backend in --speculative-config"
+        )
     if wanted["kv_cache_dtype"] not in (None, *CACHE_DTYPES):
         reasons.append(
             f"--kv-cache-dtype is {wanted['kv_cache_dtype']}, not one of {', '.join(CACHE_DTYPES)}"

@@ -17,6 +17,7 @@ REFUSED = {
     "--additional-config": {"engine": {"additional_config": {"funcmla": {"max_keys": "many"}}}},
     "sparse": {"layer": {"use_sparse": True}},
     "sliding window": {"layer": {"has_sliding_window": True}},
+    "attention_backend in --speculative-config": {"layer": {"use_mla": False}},
     "not MLA": {"layer": {"use_mla": False}},
 }
 WARNED = {
