@@ -7,10 +7,13 @@ stands beside `funcmla`, and this module imports neither that nor anything that 
 import copyreg
 import logging
 from enum import Enum
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 NAME = "FUNCMLA"
 KNOWN_RELEASE = "0.35"
+_MODULES = {"Backend": "backend", "PrefillBackend": "prefill"}
 
 # Under vLLM's own logger, so that its settings apply.
 logger = logging.getLogger("vllm.funcmla")
@@ -23,8 +26,8 @@ def register() -> None:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
         for names, path in (
-            (AttentionBackendEnum, f"{__name__}.backend.Backend"),
-            (MLAPrefillBackendEnum, f"{__name__}.prefill.PrefillBackend"),
+            (AttentionBackendEnum, f"{__name__}.Backend"),
+            (MLAPrefillBackendEnum, f"{__name__}.PrefillBackend"),
         ):
             if NAME not in names.__members__:
                 names.register(NAME, path)
@@ -37,6 +40,28 @@ def register() -> None:
             KNOWN_RELEASE,
             error,
         )
+
+
+def __getattr__(name: str) -> Any:
+    """Gives vLLM a backend that was chosen. Another release may break even its import."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if not is_known_release():
+        warn(f"was tested with vLLM {KNOWN_RELEASE}, not {_release()}; it may fail, or be wrong")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def is_known_release() -> bool:
+    return _release().startswith(f"{KNOWN_RELEASE}.")
+
+
+def _release() -> str:
+    return str(import_module("vllm").__version__)
+
+
+@cache  # once, and not for each layer
+def warn(what: str) -> None:
+    logger.warning("--attention-backend %s %s", NAME, what)
 
 
 def _reduce(member: Enum) -> Any:

@@ -17,7 +17,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
 
 import funcmla as fm
-from funcmla_vllm import NAME, logger, support
+from funcmla_vllm import NAME, is_known_release, logger, support
 from funcmla_vllm.metadata import Metadata, MetadataBuilder
 from funcmla_vllm.settings import Settings, chosen_max_keys, settings_of, vllm_max_keys
 
@@ -126,7 +126,7 @@ class Attention(MLACommonImpl):
             _connect(settings.group, like.device)
         prefill, cache = settings.functions(self.scale).prefill, self._empty_cache(page_size)
         size = fm.workspace_bound(prefill, cache, self.weights, settings.limits)
-        if support.is_known_release():
+        if is_known_release():
             # The caller is holding the keys and values of one of its own chunks.
             expanded = self.num_heads * (self.qk_nope_head_dim + self.v_head_dim) * like.itemsize
             size -= vllm_max_keys(self.config) * expanded

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import vllm
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.platforms import current_platform
 
-from funcmla_vllm import KNOWN_RELEASE, NAME, logger
+from funcmla_vllm import NAME, warn
 
 CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
 
@@ -24,10 +23,6 @@ _LACKING = {
     "use_non_causal": "--speculative-config or --attention-config asks for non-causal attention",
     "use_adaptive_verification": "--speculative-config has enable_adaptive_verification",
 }
-
-
-def is_known_release() -> bool:
-    return bool(vllm.__version__.startswith(f"{KNOWN_RELEASE}."))
 
 
 def reasons_against(wanted: Mapping[str, Any]) -> list[str]:
@@ -57,13 +52,11 @@ def check_config(config: VllmConfig) -> None:
         raise ValueError(
             refusal("--enable-lora is set, and prefill would miss kv_b_proj's adapters")
         )
-    if not is_known_release():
-        _warn(f"was tested with vLLM {KNOWN_RELEASE}, not {vllm.__version__}; check its answers")
     options = config.attention_config
     if options.mla_prefill_backend is not None and options.mla_prefill_backend.name != NAME:
-        _warn("runs prefill itself, so mla_prefill_backend in --attention-config has no effect")
+        warn("runs prefill itself, so mla_prefill_backend in --attention-config has no effect")
     if options.use_prefill_query_quantization:
-        _warn("ignores use_prefill_query_quantization in --attention-config")
+        warn("ignores use_prefill_query_quantization in --attention-config")
 
 
 def check_layer(layer: Any) -> None:
@@ -72,12 +65,3 @@ def check_layer(layer: Any) -> None:
         raise ValueError(refusal(f"this model's {type(layer).__name__} runs its own prefill"))
     if layer.non_causal_multi_token_decode:
         raise ValueError(refusal("--speculative-config has a draft model that is not causal"))
-
-
-_warned: set[str] = set()
-
-
-def _warn(what: str) -> None:
-    if what not in _warned:
-        _warned.add(what)
-        logger.warning("--attention-backend %s %s", NAME, what)

@@ -18,3 +18,15 @@ assert not {{"torch", "funcmla"}} & set(sys.modules)
     child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert not child.returncode, child.stderr
     assert "--attention-backend FUNCMLA needs vLLM 0.35" in child.stderr
+
+
+def test_an_unknown_release_is_named_even_if_the_backend_cannot_be_imported(tmp_path):
+    (tmp_path / "vllm.py").write_text('__version__ = "0.99.0"')
+    code = f"""
+import sys
+sys.path.insert(0, {str(tmp_path)!r})
+from funcmla_vllm import Backend
+"""
+    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "ModuleNotFoundError" in child.stderr
+    assert "--attention-backend FUNCMLA was tested with vLLM 0.35, not 0.99.0" in child.stderr
