@@ -63,7 +63,10 @@ class Expression(ABC):
         if out is not None or rows is not None:
             if torch.compiler.is_compiling():
                 return outside_the_graph(self, q, cache, batch, weights, out=out, rows=rows)
-            return self.with_options(q, cache, batch, weights, out, rows)
+            state = self.with_options(q, cache, batch, weights, out, rows)
+            if out is not None:
+                torch.autograd.graph.increment_version(out)  # autograd sees no kernel's write
+            return state
         if torch.compiler.is_compiling():
             parts, matrices = (
                 custom_ops.as_list(q),

@@ -68,6 +68,15 @@ def test_kernels_write_to_out_without_a_copy(name, device, monkeypatch):
     assert f(*inputs, out=out).out is out
 
 
+def test_autograd_notices_that_out_was_overwritten(backend, device):
+    inputs = replace(CASE, query_lens=(9,), seq_lens=(9,)).inputs(BF16, device)
+    out = inputs.q.new_ones(9, 2, WIDTHS.value)
+    loss = (torch.ones_like(out, requires_grad=True) * out).sum()
+    fm.jit(ATTEND, backend=backend)(*inputs, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_bad_out_or_rows_is_refused():
     inputs, shape = CASE.inputs(), (73, 2, WIDTHS.value)
     for options, error, message in [
