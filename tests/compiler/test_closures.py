@@ -32,8 +32,9 @@ def mine(f):
 @pytest.fixture
 def launched(monkeypatch):
     """The name of each kernel that is launched."""
-    from funcmla.kernels.runtime import interpreter, launch
+    from funcmla.kernels.runtime import interpreter, launch, replay
 
+    monkeypatch.setattr(replay, "is_hooked", lambda: True)  # or a replay would go unseen
     names, run, load = [], interpreter.run, launch.Loaded.start
     monkeypatch.setattr(interpreter, "run", lambda k, *x: names.append(k.fn.__name__) or run(k, *x))
     monkeypatch.setattr(

@@ -76,8 +76,8 @@ def test_a_copy_of_a_cache_keeps_every_other_field():
 
 def test_the_recorder_overrides_each_primitive():
     primitives = {name for name, value in vars(Primitives).items() if callable(value)}
-    # `finish` is written over `merge`, and so is recorded through that.
-    assert primitives - set(vars(Recorder)) == {"finish"}
+    # These two are written over other primitives, and so are recorded through those.
+    assert primitives - set(vars(Recorder)) == {"finish", "attend_expanded"}
 
 
 @pytest.mark.kernels
