@@ -21,6 +21,7 @@ its key, and a memoised batch goes through `with_first_head` before it is used, 
 | SPLIT, rule | `route`'s two sides | if the rule is impure |
 | NEW_ROWS | where the tokens' own rows lie among the gathered ones | never |
 | EXCHANGE | the batches that `dcp` sends and receives | never |
+| RECEIVED, runs | the batch over the keys that `dcp` has received | never: whole batches only |
 | SHOWN, the mask's bounds, first head, heads | the batch less hidden keys, or None | never |
 | GREATEST_INDICES | the greatest request and position that a mod sees | never |
 | PASSED | the facts of the last call that passed `mla`'s checks | compared at each call |
@@ -52,6 +53,7 @@ PARTS = "parts"
 SPLIT = "split"
 NEW_ROWS = "new rows"
 EXCHANGE = "exchange"
+RECEIVED = "received"
 SHOWN = "shown"
 GREATEST_INDICES = "greatest indices"
 PASSED = "passed"

@@ -9,13 +9,20 @@ import torch
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.batch import UNSHARDED, Batch, on_host, only_requests, with_lengths
+from funcmla.core.batch import (
+    UNSHARDED,
+    Batch,
+    on_host,
+    only_requests,
+    with_first_head,
+    with_lengths,
+)
 from funcmla.core.cache import stored_width, with_pages
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.groups import Group, as_group
 from funcmla.core.lengths import HostLengths
-from funcmla.core.memo import EXCHANGE, memoised
+from funcmla.core.memo import EXCHANGE, RECEIVED, memoised
 from funcmla.core.paging import check_fits, check_gather
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Query
@@ -119,14 +126,25 @@ class MovingKeys(Dcp):
         width = stored_width(cache)
         runs = rows.numel() // (shard.interleave * width)
         whole = with_pages(cache, rows.view(runs, shard.interleave, width))
-        order = torch.arange(runs, dtype=torch.int32, device=call.device)
-        order = order.view(shard.world, runs // shard.world).T.flatten()
-        batch = replace(
-            _exchange(call.batch)[1],
-            block_table=order.expand(call.batch.block_table.shape[0], runs),
-            first_head=call.batch.first_head + self.sharded_heads * shard.rank * call.out_shape[1],
-        )
+        first_head = call.batch.first_head + self.sharded_heads * shard.rank * call.out_shape[1]
+        batch = with_first_head(_received(call.batch, runs), first_head)
         return self.f.run(ops, call.over(whole, batch), carry, dtype)
+
+
+def _received(batch: Batch, runs: int) -> Batch:
+    """Returns the batch that reads the received runs as pages, in the order of their positions."""
+
+    def derive() -> Batch:
+        table, world = batch.block_table, batch.shard.world
+        order = torch.arange(runs, dtype=torch.int32, device=table.device)
+        order = order.view(world, runs // world).T.flatten()
+        return replace(_exchange(batch)[1], block_table=order.expand(len(table), runs))
+
+    lengths = on_host(batch)
+    assert lengths is not None
+    # Kept, it lets later layers replay. Kept for every chunk, it would grow with the context.
+    whole = lengths.whole_seq_lens is None
+    return memoised(batch, (RECEIVED, runs), derive) if whole else derive()
 
 
 def _exchange(batch: Batch) -> tuple[Batch, Batch]:

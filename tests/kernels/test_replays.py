@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 import funcmla as fm
 from funcmla.core.call import checked_call
+from funcmla.testing import simulate_ranks
 
 triton = pytest.importorskip("triton")
 
@@ -214,6 +215,22 @@ def test_prefill_is_replayed_once_its_kernels_are_loaded(driver, monkeypatch):
         unloaded.setattr(replay, "already_loaded", lambda launch, device: None)
         assert not prefill_launches(driver, **arguments)[0]
     assert prefill_launches(driver, **arguments)[0]
+
+
+@pytest.mark.parametrize("heads", ["replicated", "sharded"])
+def test_one_chunk_under_dcp_is_traced_once_for_all_layers(driver, monkeypatch, heads):
+    traces, prepare = [], replay.prepare
+    monkeypatch.setattr(replay, "prepare", lambda *x: traces.append(1) or prepare(*x))
+    monkeypatch.setattr(KernelPrimitives, "all_gather", lambda _, __, x, ___: lambda: x.repeat(2))
+    _, group = simulate_ranks(2, lambda group: group)
+    f = fm.chunked(fm.dcp(fm.attention(0.1), group, move="keys", heads=heads), 128)
+    batch = fm.host_batch([20, 5], [64, 30], [[0, 1], [2]], shard=fm.Shard(1, 2))
+    ops, full, alive = driver.ops(), driver.ops(gpu=None), [prefill_layer() for _ in range(3)]
+    prefill_launches(driver, full, f, batch=batch, **alive[0])  # makes the uploads
+    for given in alive:
+        found = [prefill_launches(driver, x, f, batch=batch, **given)[1] for x in (ops, full)]
+        assert found[0] == found[1]
+    assert len(traces) == 2  # the gather and the attention
 
 
 @pytest.fixture
