@@ -5,16 +5,19 @@ import os
 
 import torch
 from vllm import _custom_ops as ops
+from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 import funcmla as fm
-from funcmla.interop.vllm import concat_and_cache_mla
+from funcmla.interop.vllm import concat_and_cache_mla, gather_and_maybe_dequant_cache
 
 
 class Worker(CPUWorker):
     def __init__(self, *args, **kwargs):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # it binds memory to a NUMA node
         ops.concat_and_cache_mla = concat_and_cache_mla
+        ops.gather_and_maybe_dequant_cache = gather_and_maybe_dequant_cache
+        TritonMLABackend.supported_dtypes = [torch.float32]  # it hosts our prefill backend
         mend_interpreter()
         if os.environ.get("LOSE_A_KEY"):
             lose_a_key()

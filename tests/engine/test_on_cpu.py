@@ -57,6 +57,12 @@ def test_a_float8_cache_does_not_round_a_prompts_own_keys(small_model, on_cpu):
     assert report["prefill"]["max"] < 1e-4 < report["decode"]["mean"] < 0.1
 
 
+def test_the_prefill_backend_alone_equals_transformers(small_model, on_cpu):
+    options = CHUNKED | {"attention_config": {"mla_prefill_backend": "FUNCMLA"}}
+    report = measure(small_model, "TRITON_MLA", [17, 70], 2, options, on_cpu)
+    assert worst(report) < 1e-4 and report["cached"] > 0
+
+
 def test_a_lost_key_is_seen(small_model, on_cpu):
     assert run(small_model, on_cpu | {"LOSE_A_KEY": "1"})["prefill"]["mean"] > 1e-2
 
