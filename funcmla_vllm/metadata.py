@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed.parallel_state import get_dcp_group
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonDecodeMetadata,
     MLACommonMetadata,
@@ -43,14 +44,14 @@ class MetadataBuilder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         layers = [vllm_config.compilation_config.static_forward_context[x] for x in layer_names]
-        sharded = kv_cache_spec.dcp_sharded and layers[0].impl.dcp_world_size > 1
+        sharded = kv_cache_spec.dcp_sharded and get_dcp_group().world_size > 1
         self.settings = settings_of(vllm_config, kv_cache_spec.block_size, sharded)
         # One token, or one with its drafts, is a decode. `fm.mla` chooses the form of the rest.
         self._init_reorder_batch_threshold(1, True, True)
         # Between drafts, vLLM advances the whole lengths in place, but not a rank's own.
         self.supports_draft_decode_metadata_update = not sharded
         for layer in layers:
-            check_layer(layer)
+            check_layer(layer, sharded)
         # This is the first moment at which the page size is settled.
         for impl in {layer.impl.kind: layer.impl for layer in layers}.values():
             impl.warm_up(self.settings, kv_cache_spec.block_size)

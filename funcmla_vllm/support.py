@@ -59,9 +59,18 @@ def check_config(config: VllmConfig) -> None:
         warn("ignores use_prefill_query_quantization in --attention-config")
 
 
-def check_layer(layer: Any) -> None:
+def check_layer(layer: Any, sharded: bool) -> None:
+    """`sharded` is whether this rank's cache holds only part of the layer's keys."""
     if getattr(type(layer), "forward_impl", None) is not MLAAttention.forward_impl:
         # It would look for vLLM's own plan of chunks, find none, and ignore the cached keys.
         raise ValueError(refusal(f"this model's {type(layer).__name__} runs its own prefill"))
     if layer.non_causal_multi_token_decode:
         raise ValueError(refusal("--speculative-config has a draft model that is not causal"))
+    if sharded and layer.impl.dcp_world_size == 1:
+        # vLLM would not merge the ranks' decodes, so nearly every draft would be rejected.
+        raise ValueError(
+            refusal(
+                "--decode-context-parallel-size shards the cache of a draft model that vLLM built "
+                'without it; add "draft_decode_context_parallel_size": 1 to --speculative-config'
+            )
+        )

@@ -60,10 +60,14 @@ def main(model, reference, backend, lengths, new, options):
     # Asking for a prompt's log-probs skips the prefix cache, so this round does not.
     longer = [prompt + random_tokens(random, 9) for prompt in prompts]
     results += generate(llm, longer, greedy(new, logprobs=5))
-    drafts = [x.value for x in llm.get_metrics() if x.name.endswith("num_draft_tokens")]
+    drafts, accepted = (
+        sum(x.value for x in llm.get_metrics() if x.name.endswith(f"num_{kind}_tokens"))
+        for kind in ("draft", "accepted")
+    )
     report = errors(reference, results) | {
         "cached": sum(result.num_cached_tokens for result in results),
-        "drafts": sum(drafts),
+        "drafts": drafts,
+        "accepted": accepted,
         "compiled late": kernels_loaded() - warm,
         "imported funcmla": "funcmla" in sys.modules,
     }

@@ -44,10 +44,19 @@ def test_chunked_prefill_with_prefix_hits_equals_transformers(case, small_model,
     assert worst(report) < 1e-4 and report["cached"] > 0
 
 
-def test_drafts_under_dcp_equal_transformers(small_model, on_cpu):
+@pytest.mark.parametrize("options", [{}, CASES["interleave_4"]], ids=["one_rank", "dcp"])
+def test_drafts_equal_transformers(options, small_model, on_cpu):
+    """A fault in the drafts' attention spoils no log-prob, but a model would reject its own."""
     drafts = {"model": str(small_model), "num_speculative_tokens": 3}
-    report = run(small_model, on_cpu, **CASES["interleave_4"], speculative_config=drafts)
-    assert worst(report) < 1e-4 and report["drafts"] > 0
+    drafts["draft_decode_context_parallel_size"] = 1
+    report = run(small_model, on_cpu, **options, speculative_config=drafts)
+    assert worst(report) < 1e-4 and report["accepted"] == report["drafts"] > 0
+
+
+def test_a_draft_model_that_would_see_one_shard_is_refused(small_model, on_cpu):
+    drafts = {"model": str(small_model), "num_speculative_tokens": 3}
+    with pytest.raises(AssertionError, match="draft_decode_context_parallel_size"):
+        run(small_model, on_cpu, **DCP, speculative_config=drafts)
 
 
 def test_a_float8_cache_does_not_round_a_prompts_own_keys(small_model, on_cpu):
