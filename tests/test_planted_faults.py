@@ -99,7 +99,7 @@ FAULTS = {
         ROUND_TRIP,
     ),
     "moved keys left in rank order": (
-        "transforms.dcp:MovingKeys.run",
+        "transforms.dcp:_received",
         ".T.flatten()",
         ".flatten()",
         DCP,
