@@ -33,6 +33,7 @@ def pytest_runtest_setup(item):
         ("kernels", HAS_TRITON, "Triton"),
         ("gpu", ON_GPU and HAS_TRITON, "a GPU"),
         ("hopper", ON_HOPPER and HAS_TRITON, "an sm_90 GPU"),
+        ("thorough", settings.default is settings.get_profile("thorough"), "the thorough profile"),
     ):
         if item.get_closest_marker(marker) and not present:
             pytest.skip(f"needs {need}")

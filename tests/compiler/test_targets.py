@@ -27,7 +27,7 @@ def mixed_batch(heads=16, stored=torch.bfloat16, widths=MODELS["deepseek"], dtyp
     )
 
 
-def launches_of_a_step(target):
+def launches_of_a_step(target, heads=16):
     """Append, decode, gather, prefill and merge, in bfloat16 and the target's own float8."""
     from funcmla.compiler import kernel_arguments
     from funcmla.compiler.kernel_primitives import KernelPrimitives
@@ -42,24 +42,25 @@ def launches_of_a_step(target):
     float8 = torch.float8_e4m3fnuz if target.name == "gfx942" else torch.float8_e4m3fn
     attend, ops = fm.attention(0.1), KernelPrimitives("triton", target, keep)
     for stored in (torch.bfloat16, float8):
-        for heads in (16, 128):
-            call = checked_call(*mixed_batch(heads, stored))
-            ops.append(call.cache, call.batch, meta(1025, 512), meta(1025, 64))
-            new, paged = (meta(9, 512), meta(9, 64)), kernel_arguments.paged(call.cache, target)
-            index = meta(9, dtype=torch.int32)
-            slots.write(keep, target, paged, index.long(), new)
-            owners = slots.Owners(index, index, index, 1, 2, 9)
-            slots.read(keep, target, paged, call.batch.block_table, owners, meta(9, 576))
-            state = fm.route(fm.absorb(attend), attend).evaluate(ops, call)
+        call = checked_call(*mixed_batch(heads, stored))
+        ops.append(call.cache, call.batch, meta(1025, 512), meta(1025, 64))
+        new, paged = (meta(9, 512), meta(9, 64)), kernel_arguments.paged(call.cache, target)
+        index = meta(9, dtype=torch.int32)
+        slots.write(keep, target, paged, index.long(), new)
+        owners = slots.Owners(index, index, index, 1, 2, 9)
+        slots.read(keep, target, paged, call.batch.block_table, owners, meta(9, 576))
+        state = fm.route(fm.absorb(attend), attend).evaluate(ops, call)
     ops.merge((state, state), torch.bfloat16)
     return list(found.values())
 
 
+# More heads take the larger tiles, which are the likelier not to fit.
+@pytest.mark.parametrize("heads", [pytest.param(16, marks=pytest.mark.thorough), 128])
 @pytest.mark.parametrize("name", TARGETS)
-def test_every_portable_kernel_fits_and_uses_the_matrix_units(name):
+def test_every_portable_kernel_fits_and_uses_the_matrix_units(name, heads):
     from funcmla.kernels.runtime.offline import build
 
-    costs = build(launches_of_a_step(TARGETS[name]), TARGETS[name])
+    costs = build(launches_of_a_step(TARGETS[name], heads), TARGETS[name])
     print(*costs, sep="\n")
     assert len({cost.kernel for cost in costs}) == 8
     for cost in costs:
@@ -104,7 +105,7 @@ def with_mods():
     return fm.mla(0.1, mask_mod=tree, score_mod=lambda s, r, h, q, k: cap(s) + bias[h, q, k])
 
 
-@pytest.mark.parametrize("target", ["gfx942", "sm_89"])
+@pytest.mark.parametrize("target", ["gfx942", pytest.param("sm_89", marks=pytest.mark.thorough)])
 def test_portable_kernels_with_mods_fit_the_smallest_shared_memory(target):
     costs = with_mods().lower(*mixed_batch()).compile(target=target).kernels
     assert sum(cost.matrix_instructions > 0 for cost in costs) == 2
@@ -125,6 +126,7 @@ def test_a_kernel_that_fails_to_build_names_the_innermost_cause():
     assert error.cause == "the real fault"
 
 
+@pytest.mark.thorough
 def test_the_hopper_kernels_take_a_window_and_a_soft_cap_without_spilling_in_their_loops():
     mla = fm.mla(0.1, mask_mod=fm.sliding_window(99), score_mod=fm.soft_cap(30))
     costs = mla.lower(*mixed_batch()).compile(target="sm_90").kernels
