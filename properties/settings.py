@@ -82,8 +82,10 @@ else:
         _param(Setting("triton", "cpu", dtype), pytest.mark.kernels) for dtype in (F32, BF16)
     ]
 
-in_every_dtype = pytest.mark.parametrize("setting", SETTINGS)
 # The interpreter is slow, and float32 shows a wrong key that bfloat16's tolerance would hide.
-everywhere = pytest.mark.parametrize(
-    "setting", [s for s in SETTINGS if s.values[0][:3] != ("triton", "cpu", BF16)]
+_SLOW = Setting("triton", "cpu", BF16)
+everywhere = pytest.mark.parametrize("setting", [s for s in SETTINGS if s.values[0] != _SLOW])
+in_every_dtype = pytest.mark.parametrize(
+    "setting",
+    [_param(_SLOW, *s.marks, pytest.mark.thorough) if _SLOW in s.values else s for s in SETTINGS],
 )

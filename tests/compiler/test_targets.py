@@ -13,6 +13,10 @@ pytestmark = pytest.mark.kernels
 MUST_NOT_SPILL = ("gfx942", "gfx950", "sm_80", "sm_90")
 
 
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -55,8 +59,8 @@ def launches_of_a_step(target, heads=16):
 
 
 # More heads take the larger tiles, which are the likelier not to fit.
-@pytest.mark.parametrize("heads", [pytest.param(16, marks=pytest.mark.thorough), 128])
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("heads", [thorough(16), 128])
+@pytest.mark.parametrize("name", [x if x in ("gfx942", "sm_80") else thorough(x) for x in TARGETS])
 def test_every_portable_kernel_fits_and_uses_the_matrix_units(name, heads):
     from funcmla.kernels.runtime.offline import build
 
@@ -85,7 +89,7 @@ def test_the_hopper_kernels_compile_and_do_not_spill_in_their_loops():
     [
         (128, torch.bfloat16, 1, "hopper.paged_decode"),
         (16, torch.float8_e4m3fn, 64, "hopper.float8_decode"),
-        (128, torch.float8_e4m3fn, 64, "hopper.float8_decode"),
+        thorough(128, torch.float8_e4m3fn, 64, "hopper.float8_decode"),
     ],
 )
 def test_the_hopper_kernels_take_float8_and_pages_of_one(heads, stored, page_size, kernel):
@@ -105,12 +109,13 @@ def with_mods():
     return fm.mla(0.1, mask_mod=tree, score_mod=lambda s, r, h, q, k: cap(s) + bias[h, q, k])
 
 
-@pytest.mark.parametrize("target", ["gfx942", pytest.param("sm_89", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("target", ["gfx942", thorough("sm_89")])
 def test_portable_kernels_with_mods_fit_the_smallest_shared_memory(target):
     costs = with_mods().lower(*mixed_batch()).compile(target=target).kernels
     assert sum(cost.matrix_instructions > 0 for cost in costs) == 2
 
 
+@pytest.mark.thorough
 def test_the_hopper_kernels_take_mods_that_read_tensors():
     costs = with_mods().lower(*mixed_batch()).compile(target="sm_90").kernels
     hopper = [cost.kernel for cost in costs if cost.matrix_instructions]
@@ -137,7 +142,11 @@ def test_the_hopper_kernels_take_a_window_and_a_soft_cap_without_spilling_in_the
 
 @pytest.mark.parametrize(
     ("model", "dtype"),
-    [("gpt2", torch.bfloat16), ("glm-4.7-flash", torch.float16), ("deepseek", torch.float32)],
+    [
+        ("gpt2", torch.bfloat16),
+        thorough("glm-4.7-flash", torch.float16),
+        thorough("deepseek", torch.float32),
+    ],
 )
 def test_wider_rows_get_tiles_that_fit_the_smallest_shared_memory(model, dtype):
     lowered = fm.mla(0.1).lower(*mixed_batch(stored=dtype, widths=MODELS[model], dtype=dtype))

@@ -96,6 +96,7 @@ def test_smollm2_gives_the_original_greedy_tokens(smollm2, original, chunked, mo
     assert error < 1e-3
 
 
+@pytest.mark.thorough
 def test_smollm2_at_dcp_4_gives_one_ranks_greedy_tokens(smollm2, original):
     # Four simulated ranks each run the whole model, so this takes two prompts.
     arguments, llama = original[0] | {"prefill_chunk_size": 64}, original[1].sequences[:2]
