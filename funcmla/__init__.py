@@ -5,7 +5,15 @@ from types import ModuleType
 
 from funcmla.compiler import custom_ops as _custom_ops  # noqa: F401  (registers them)
 from funcmla.compiler.ahead_of_time import Compiled
-from funcmla.compiler.functions import append, gather, merge, ring_shift, varlen_attention
+from funcmla.compiler.functions import (
+    append,
+    gather,
+    merge,
+    ring_shift,
+    varlen_attention,
+    with_sinks,
+)
+from funcmla.compiler.indexer import indexer
 from funcmla.compiler.jit import jit
 from funcmla.compiler.lowered import Lowered, Step
 from funcmla.compiler.preset import mla
@@ -13,14 +21,17 @@ from funcmla.compiler.warm_up import warm_up
 from funcmla.compiler.workspace import workspace_bound
 from funcmla.core.attention import attention
 from funcmla.core.batch import Batch, device_batch, host_batch
+from funcmla.core.block_scaled import BlockScaled
 from funcmla.core.cache import Cache
 from funcmla.core.drawings import draw_mask
+from funcmla.core.indexing import Selection
 from funcmla.core.limits import Limits
 from funcmla.core.mods import alibi, sliding_window, soft_cap, tree_mask
 from funcmla.core.paging import slots
 from funcmla.core.picture import Picture
 from funcmla.core.plan import Plan, Span, plan_chunks
 from funcmla.core.rope import Rope, Yarn
+from funcmla.core.selection import select
 from funcmla.core.shard import Shard
 from funcmla.core.state import State
 from funcmla.core.weights import Weights
@@ -39,6 +50,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Batch",
+    "BlockScaled",
     "Cache",
     "Compiled",
     "LayerConfig",
@@ -50,6 +62,7 @@ __all__ = [
     "Picture",
     "Plan",
     "Rope",
+    "Selection",
     "Shard",
     "Span",
     "State",
@@ -66,6 +79,7 @@ __all__ = [
     "draw_mask",
     "gather",
     "host_batch",
+    "indexer",
     "jit",
     "load_layer",
     "merge",
@@ -75,6 +89,7 @@ __all__ = [
     "plan_chunks",
     "ring_shift",
     "route",
+    "select",
     "sliding_window",
     "slots",
     "soft_cap",
@@ -83,6 +98,7 @@ __all__ = [
     "varlen_attention",
     "verify_ranks",
     "warm_up",
+    "with_sinks",
     "workspace_bound",
 ]
 

@@ -1,4 +1,4 @@
-"""`append`, `merge` and `varlen_attention` as single operators, for `torch.compile`."""
+"""The functions outside an expression as single operators, for `torch.compile`."""
 
 from functools import reduce
 from typing import Any
@@ -28,6 +28,10 @@ def _merge_fake(backend: str, outs: list[Tensor], lses: list[Tensor]) -> Any:
     return out, lses[0].new_empty(lses[0].shape, dtype=dtype)
 
 
+def _with_sinks(backend: str, out: Tensor, lse: Tensor, logits: Tensor) -> Any:
+    return custom_ops.contiguous(functions.with_sinks(State(out, lse), logits, backend=backend))
+
+
 def _varlen(backend: str, tensors: list[Tensor], longest: int, scale: float, causal: bool) -> Any:
     state = functions.varlen_attention(
         *tensors, max_query_len=longest, scale=scale, causal=causal, backend=backend
@@ -48,4 +52,9 @@ custom_ops.define(
     " -> (Tensor, Tensor)",
     _varlen,
     lambda backend, tensors, *_: custom_ops.fake_state(tensors[0], tensors[2].shape[2]),
+)
+custom_ops.define(
+    "with_sinks(str backend, Tensor out, Tensor lse, Tensor logits) -> (Tensor, Tensor)",
+    _with_sinks,
+    lambda backend, out, lse, _: _merge_fake(backend, [out], [lse]),
 )

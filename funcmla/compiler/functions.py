@@ -66,7 +66,7 @@ def gather(
 ) -> Gathered:
     """`(rows, positions, key_start)`: this rank's keys in range, packed by request.
 
-    Rows are dequantised, to `dtype` if it is given, else to the cache's own or float32 for float8.
+    Rows come as `dtype`. By default that is the cache's own, or float32 if it is quantised.
     """
     if traced_on_host(checks.instance("batch", batch, Batch)):
         return outside_the_graph(gather, cache, batch, dtype=dtype, backend=backend)
@@ -106,6 +106,30 @@ def merge(*states: State, backend: str = "auto") -> State:
             )
     dtype = functools.reduce(torch.promote_types, (out.dtype for out, _ in states))
     return inherit(backend, first).merge(states, dtype)
+
+
+def with_sinks(state: State, logits: Float[Tensor, " heads"], *, backend: str = "auto") -> State:
+    """The state with one more key for each head, whose score is its logit and whose value is zero.
+
+    Apply it once, to the finished state: inside `chunked` or `dcp` a sink would count once for
+    each chunk or rank. A logit of -inf means no sink, and +inf gives zeros.
+
+    >>> with_sinks(State(torch.ones(1, 1, 1), torch.zeros(1, 1)), torch.zeros(1)).out
+    tensor([[[0.5000]]])
+    """
+    if torch.compiler.is_compiling():
+        if is_tracked(*state, logits):
+            return outside_the_graph(with_sinks, state, logits, backend=backend)
+        return State(*torch.ops.funcmla.with_sinks(backend, *state, logits))
+    state = checked_state("state", state)
+    checks.tensor("logits", logits, ("heads",))
+    checks.same_device("logits", logits, "state.out", state.out)
+    if len(logits) != state.out.shape[1]:
+        raise ValueError(
+            f"logits has {len(logits)} entries but state has {state.out.shape[1]} heads; "
+            "give one for each head"
+        )
+    return inherit(backend, *state, logits).add_sinks(state, logits)
 
 
 def varlen_attention(

@@ -44,6 +44,8 @@ class WholeCache(Jit):
         if weights is None or rows is not None or ACTIVE.get() is not TORCH:
             return super().with_options(q, cache, batch, weights, out, rows)
         memo = memo_of(bound_to(cache, batch))
+        if batch.selected is not None:
+            return super().with_options(q, cache, batch, weights, out, rows)
         owner, shortcut = memo.get(SHORTCUT, (None, None))
         if owner is self and shortcut and (found := shortcut.run(q, cache, weights, out)):
             return cast(State, found)
@@ -69,7 +71,8 @@ class WholeCache(Jit):
             return self.f.evaluate(ops, call)
         # All that `mla`'s parts check, which the layers of a step have in common.
         shapes = call.cache.pages.shape, weights.uk.shape, weights.uv.shape
-        facts = self, ops, call.q.content.dtype, call.batch.first_head, shapes
+        dense = call.batch.selected is None
+        facts = self, ops, call.q.content.dtype, call.batch.first_head, shapes, dense
         memo = memo_of(call.batch)
         if memo.get(PASSED) != facts:
             self.f.check(ops, call)

@@ -20,6 +20,7 @@ from funcmla.core.cache import Cache, stored_width
 from funcmla.core.call import Call
 from funcmla.core.expression import Expression
 from funcmla.core.groups import Group
+from funcmla.core.indexing import IndexCall, KeyRanges, Selection
 from funcmla.core.paging import Gathered, capacity, key_count
 from funcmla.core.primitives import TORCH, Primitives
 from funcmla.core.scoring import Keys, Query, Scoring, name_of
@@ -158,6 +159,38 @@ class Recorder(Chosen):
         read = _cache_bytes(call.cache, key_count(call.cache, call.batch))
         return self._attention("absorbed", scoring, call, read, run)
 
+    def attend_selected(
+        self, scoring: Scoring, call: Call, dtype: torch.dtype, peaks: Tensor | None = None
+    ) -> State:
+        (tokens, heads, value), selected = call.out_shape, call.batch.selected
+        assert selected is not None
+        flops = 2 * heads * (2 * value + call.cache.rope_dim) * selected.numel()
+        read = _cache_bytes(call.cache, min(selected.numel(), key_count(call.cache, call.batch)))
+        what = f"{tokens} tokens on at most {selected.shape[1]} selected keys each, absorbed"
+        run = partial(self.inner.attend_selected, scoring, call, dtype, peaks)
+        return self._step("attend", what, flops, read + _size(call.q, selected), run)
+
+    def index(self, k: int, call: IndexCall) -> Selection:
+        q, gates, cache, batch = call
+        flops = 2 * q.shape[1] * q.shape[2] * _pairs(cache, batch, causal=True)
+        read = _size(q, gates) + _cache_bytes(cache, key_count(cache, batch))
+        what = f"the best {k} of {_keys(cache, batch)} for {len(q)} tokens"
+        return self._step("index", what, flops, read, lambda: self.inner.index(k, call))
+
+    def keep_best(self, k: int, candidates: Selection) -> Selection:
+        tokens, count = candidates.positions.shape
+        what, run = f"the best {k} of {count} for {tokens} tokens", self.inner.keep_best
+        return self._step("merge", what, 0, _size(candidates), partial(run, k, candidates))
+
+    def score_ranges(self, q: Tensor, gates: Tensor, found: KeyRanges, width: int) -> Tensor:
+        what = f"the scores of at most {width} keys for {len(q)} tokens"
+        run = partial(self.inner.score_ranges, q, gates, found, width)
+        return self._step("index", what, 2 * q.numel() * width, _size(q, gates, found), run)
+
+    def add_sinks(self, state: State, logits: Tensor) -> State:
+        what, run = f"a state of {len(state.out)} tokens with its sinks", self.inner.add_sinks
+        return self._step("merge", what, 0, _size(state, logits), partial(run, state, logits))
+
     def attend_varlen(
         self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
     ) -> State:
@@ -174,7 +207,7 @@ class Recorder(Chosen):
         tokens, heads, value = call.out_shape
         width = call.q.content.shape[2] + call.q.rope.shape[2] + value
         what = f"{tokens} tokens on {_keys(call.cache, call.batch)}, {form}"
-        flops = 2 * heads * width * _pairs(call, scoring.causal)
+        flops = 2 * heads * width * _pairs(call.cache, call.batch, scoring.causal)
         return self._step("attend", what, flops, read + _size(call.q), run)
 
     def merge(self, states: tuple[State, ...], dtype: torch.dtype) -> State:
@@ -225,7 +258,8 @@ class Recorder(Chosen):
         return self._step("attend", what, 0, _size(call.q), run)
 
 
-def lower(f: Expression, call: Call, target: Target | None = None) -> Lowered:
+def lower(f: Any, call: Call | IndexCall, target: Target | None = None) -> Lowered:
+    """`f` is an expression or an indexer."""
     tape = Tape(call.device, target)
     meta, kept = on_meta(call), on_meta(call)
     with tape.memory:
@@ -267,11 +301,10 @@ def _keys(cache: Cache, batch: Batch) -> str:
     return f"{bound}{key_count(cache, batch)} keys"
 
 
-def _pairs(call: Call, causal: bool) -> int:
+def _pairs(cache: Cache, batch: Batch, causal: bool) -> int:
     """Returns how many pairs of a query and a key are scored, or the most that could be."""
-    batch, lengths = call.batch, on_host(call.batch)
-    if lengths is None:
-        return token_count(batch) * capacity(call.cache, batch)
+    if (lengths := on_host(batch)) is None:
+        return token_count(batch) * capacity(cache, batch)
     pairs = 0
     columns = lengths.query_lens, lengths.seq_lens, lengths.key_from, lengths.key_to
     for new, length, start, stop in zip(*(column.tolist() for column in columns), strict=True):

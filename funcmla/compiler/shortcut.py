@@ -42,4 +42,4 @@ def facts_of(q: Any, cache: Cache, weights: Weights, out: Any) -> tuple[Any, ...
     if out.untyped_storage() in map(Tensor.untyped_storage, inputs):
         return None
     layouts = layout(q), layout(out), layout(pages), uk.shape, uv.shape, uk.dtype
-    return layouts, cache.latent_dim, q.device, out.device, uk.device
+    return layouts, cache.latent_dim, cache.format, q.device, out.device, uk.device

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from funcmla.core import checks
+from funcmla.core.absorbed import run_absorbed
 from funcmla.core.call import Call
 from funcmla.core.expression import Expression, spell
 from funcmla.core.paging import check_gather
@@ -18,15 +19,21 @@ class Attention(Expression):
     scoring: Scoring
 
     def check(self, ops: Primitives, call: Call) -> None:
+        if call.batch.selected is not None:
+            call = call.absorbed(call.q)
         ops.check(self.scoring, call)
         if call.weights is not None:
             check_gather(call.cache, call.batch)
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
         if call.weights is None:
+            attend = ops.attend_latent if call.batch.selected is None else ops.attend_selected
             if carry is None:
-                return ops.attend_latent(self.scoring, call, dtype)
-            return ops.finish(ops.attend_latent(self.scoring, call, carry.out.dtype), carry, dtype)
+                return attend(self.scoring, call, dtype)
+            return ops.finish(attend(self.scoring, call, carry.out.dtype), carry, dtype)
+        if call.batch.selected is not None:
+            # Tokens share no keys, so expansion would be paid again for each of them.
+            return run_absorbed(self.run, ops, call, carry, dtype)
         return ops.attend_expanded(self.scoring, ops.in_sight(self.scoring, call), carry, dtype)
 
     def __repr__(self) -> str:

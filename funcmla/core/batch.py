@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import InitVar, dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -30,7 +31,7 @@ UNSHARDED = Shard()
 BY_HANDLE: weakref.WeakValueDictionary[int, "Batch"] = weakref.WeakValueDictionary()
 
 
-@node("block_table", "_lengths")
+@node("block_table", "_lengths", "selected")
 @dataclass(frozen=True, eq=False, repr=False)
 class Batch:
     """One step's requests, for all layers. Build it with `host_batch` or `device_batch`.
@@ -43,6 +44,7 @@ class Batch:
     shard: Shard
     first_head: int
     _lengths: HostLengths | DeviceLengths
+    selected: Int32[Tensor, "tokens k"] | None = None  # from `select`
     _handle: Tensor = field(init=False, compare=False)  # a host batch's key in BY_HANDLE
     _view_of: InitVar["Batch | None"] = None
     # Of a view, the batch whose memo and handle it shares. A copy with other fields shares neither.
@@ -57,7 +59,7 @@ class Batch:
                 object.__setattr__(self, "_handle", torch.from_numpy(np.array([id(self)])))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batch, (self.block_table, self.shard, self.first_head, self._lengths)
+        return Batch, (self.block_table, self.shard, self.first_head, self._lengths, self.selected)
 
     def from_head(self, n: int) -> "Batch":
         """Returns the batch for `q[:, n:]`, so that mods still see the caller's head numbers.
@@ -74,8 +76,8 @@ class Batch:
         if torch.compiler.is_compiling():
             return outside_the_graph(self.for_rank, rank)
         shard = replace(self.shard, rank=rank)
-        other = memoised(self, (OTHER_RANK, shard), lambda: replace(self, shard=shard))
-        return with_first_head(other, self.first_head)
+        other = partial(replace, self, shard=shard, selected=None)
+        return viewed_like(memoised(self, (OTHER_RANK, shard), other), self)
 
     @property
     def query_lens(self) -> tuple[int, ...] | Int32[Tensor, " requests"]:
@@ -120,7 +122,8 @@ class Batch:
             sizes = f"tokens={lengths.tokens}, max_query_len={lengths.max_query_len}"
         shard = "" if self.shard == UNSHARDED else f", shard={self.shard}"
         head = f", first_head={self.first_head}" if self.first_head else ""
-        return f"Batch({sizes}, block_table={describe(self.block_table)}{shard}{head})"
+        chosen = "" if self.selected is None else f", selected={describe(self.selected)}"
+        return f"Batch({sizes}, block_table={describe(self.block_table)}{shard}{head}{chosen})"
 
 
 def _own_copy(batch: Batch, which: int) -> Tensor:
@@ -175,7 +178,7 @@ def on_this_stream(batch: Batch, device: torch.device | None = None) -> Batch:
         own.__dict__["_streams"] = {"first": stream, "last": stream}
         return Batch(table, batch.shard, 0, own)
 
-    return with_first_head(memoised(batch, (ON_STREAM, stream), copy), batch.first_head)
+    return viewed_like(memoised(batch, (ON_STREAM, stream), copy), batch)
 
 
 def _brief(numbers: Integers) -> str:
@@ -322,11 +325,21 @@ def with_lengths(batch: Batch, lengths: HostLengths) -> Batch:
     return Batch(batch.block_table, batch.shard, batch.first_head, lengths)
 
 
-def with_first_head(batch: Batch, first_head: int) -> Batch:
+def view_of(batch: Batch, first_head: int, selected: Tensor | None) -> Batch:
     """Returns a view of the batch, which shares its memo."""
-    if first_head == batch.first_head:
+    if first_head == batch.first_head and selected is None and batch.selected is None:
         return batch
-    return Batch(batch.block_table, batch.shard, first_head, batch._lengths, base_of(batch))
+    table, lengths = batch.block_table, batch._lengths
+    return Batch(table, batch.shard, first_head, lengths, selected, base_of(batch))
+
+
+def viewed_like(batch: Batch, other: Batch) -> Batch:
+    """Returns a memoised batch with what no memo holds: the other's first head and selection."""
+    return view_of(batch, other.first_head, other.selected)
+
+
+def with_first_head(batch: Batch, first_head: int) -> Batch:
+    return view_of(batch, first_head, batch.selected)
 
 
 def base_of(batch: Batch) -> Batch:

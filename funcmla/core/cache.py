@@ -1,16 +1,17 @@
 """The paged latent cache."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, UInt8
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.formats import DTYPES, FORMATS, Format, same_bits
+from funcmla.core.block_scaled import BlockScaled, Packed, check_packed
+from funcmla.core.formats import DTYPES, FORMATS, Float8, Plain, same_bits
 from funcmla.core.pytree import describe, node
-from funcmla.core.torch_modes import is_in_torch_func
+from funcmla.core.torch_modes import is_in_torch_func, is_tracked
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -21,27 +22,43 @@ class Cache:
     """One layer's cache rows, each a latent followed by a rope key.
 
     Wraps `pages` without a copy, whatever its page size and strides. With float8 pages,
-    value = stored × `scale`, which defaults to 1.
+    value = stored × `scale`, which defaults to 1. With a `format`, the pages are bytes.
     """
 
-    pages: Float[Tensor, "pages page_size latent+rope"]
+    pages: Float[Tensor, "pages page_size latent+rope"] | UInt8[Tensor, "pages page_size bytes"]
     _: KW_ONLY
     latent_dim: int
     rope_dim: int
     scale: float | Float[Tensor, "..."] | None = None
+    format: BlockScaled | None = None
 
     def __post_init__(self) -> None:
-        checks.tensor("pages", self.pages, ("pages", "page_size", "latent + rope"), DTYPES)
+        if self.format is None:
+            checks.tensor("pages", self.pages, ("pages", "page_size", "latent + rope"), DTYPES)
+        else:
+            checks.tensor("pages", self.pages, ("pages", "page_size", "bytes"), (torch.uint8,))
         object.__setattr__(self, "latent_dim", checks.integer("latent_dim", self.latent_dim, 1))
         object.__setattr__(self, "rope_dim", checks.integer("rope_dim", self.rope_dim))
         checks.integer("the page size, pages.shape[1],", self.page_size, 1)
-        if self.pages.shape[2] != stored_width(self):
+        if self.format is not None:
+            self._check_format(checks.instance("format", self.format, BlockScaled))
+        elif self.pages.shape[2] != stored_width(self):
             raise ValueError(
                 f"pages has rows {self.pages.shape[2]} wide, but latent_dim + rope_dim = "
                 f"{self.latent_dim} + {self.rope_dim} = {self.latent_dim + self.rope_dim}"
             )
         if self.scale is not None:
             self._check_scale()
+
+    def _check_format(self, spec: BlockScaled) -> None:
+        if self.scale is not None:
+            raise ValueError(f"{spec} keeps its scales in the pages; leave scale out")
+        if self.pages.shape[2] != (width := stored_width(self)):
+            raise ValueError(
+                f"pages has rows of {self.pages.shape[2]} bytes, but {spec} needs {width} for "
+                f"latent_dim={self.latent_dim} and rope_dim={self.rope_dim}"
+            )
+        check_packed(self.pages, spec)
 
     def _check_scale(self) -> None:
         if not self.quantized:
@@ -64,16 +81,17 @@ class Cache:
 
     @property
     def quantized(self) -> bool:
-        return self.pages.dtype in checks.FLOAT8_DTYPES
+        return self.format is not None or self.pages.dtype in checks.FLOAT8_DTYPES
 
     def __repr__(self) -> str:
         scale = "" if self.scale is None else f", scale={describe(self.scale)}"
         widths = f"latent_dim={self.latent_dim}, rope_dim={self.rope_dim}"
-        return f"Cache({describe(self.pages)}, {widths}{scale})"
+        packed = "" if self.format is None else f", format={self.format}"
+        return f"Cache({describe(self.pages)}, {widths}{scale}{packed})"
 
 
 def check_operand(name: str, value: Tensor, cache: Cache) -> None:
-    """Queries and new rows live with the cache, in its dtype unless that is float8."""
+    """Queries and new rows live with the cache, in its dtype unless that is quantised."""
     pages = cache.pages
     if value.dtype != pages.dtype or value.device != pages.device:
         check = checks.same_device if cache.quantized else checks.alike
@@ -123,8 +141,15 @@ def _end(x: Tensor) -> int:
     return x.data_ptr() + (last + 1) * x.itemsize
 
 
-def format_of(cache: Cache) -> Format:
-    return FORMATS[cache.pages.dtype]
+def format_of(cache: Cache) -> Plain | Float8 | Packed:
+    if cache.format is None:
+        return FORMATS[cache.pages.dtype]
+    return Packed(cache.format, cache.latent_dim, cache.rope_dim)
+
+
+def has_whole_rows(cache: Cache) -> bool:
+    """Whether `stored(cache)[page, row]` is that row."""
+    return cache.format is None or cache.format.scales == "row"
 
 
 def stored(cache: Cache) -> Tensor:
@@ -132,15 +157,48 @@ def stored(cache: Cache) -> Tensor:
     return format_of(cache).stored(cache.pages)
 
 
+def _parts(cache: Cache) -> list[Tensor]:
+    """Returns views of the stored pages which, side by side, are their rows."""
+    found = format_of(cache)
+    if isinstance(found, Packed) and not has_whole_rows(cache):
+        return found.parts(cache.pages)
+    return [stored(cache)]
+
+
+def read_stored(cache: Cache, page: Any, row: Any) -> Tensor:
+    """Returns some rows as they are stored, given indices or slices."""
+    parts = [part[page, row] for part in _parts(cache)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def write_stored(cache: Cache, page: Any, row: Any, rows: Tensor) -> None:
+    """Writes rows that are in the form that `read_stored` gives."""
+    parts = _parts(cache)
+    for part, values in zip(parts, rows.split([x.shape[2] for x in parts], -1), strict=True):
+        part[page, row] = values
+
+
+def with_stored_rows(cache: Cache, rows: Tensor) -> Cache:
+    """Returns the cache of these `[pages, page_size, width]` rows, as `read_stored` gives them."""
+    found = format_of(cache)
+    return with_pages(cache, found.as_pages(rows) if isinstance(found, Packed) else rows)
+
+
 def stored_width(cache: Cache) -> int:
     return format_of(cache).stored_width(cache.latent_dim, cache.rope_dim)
 
 
 def with_pages(cache: Cache, pages: Tensor) -> Cache:
-    """Returns the cache with other pages. Float8 ones may be bytes, as `stored` gives them.
-
-    This is the only place that copies a cache, so a new field is added here alone.
-    """
-    if pages.dtype == torch.uint8:
+    """Returns the cache with other pages. Float8 ones may be bytes, as `stored` gives them."""
+    if pages.dtype == torch.uint8 and cache.format is None:
         pages = same_bits(pages, cache.pages.dtype)
-    return Cache(pages, latent_dim=cache.latent_dim, rope_dim=cache.rope_dim, scale=cache.scale)
+    widths = {"latent_dim": cache.latent_dim, "rope_dim": cache.rope_dim}
+    return Cache(pages, **widths, scale=cache.scale, format=cache.format)
+
+
+def detached(cache: Cache) -> Cache:
+    """Returns the cache cut off from autograd."""
+    if not is_tracked(cache.pages, cache.scale):
+        return cache
+    scale = cache.scale.detach() if isinstance(cache.scale, Tensor) else cache.scale
+    return replace(cache, pages=cache.pages.detach(), scale=scale)

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.batch import Batch, with_first_head
+from funcmla.core.batch import Batch, view_of, viewed_like
 from funcmla.core.cache import Cache, check_operand
 from funcmla.core.paging import bound_to
 from funcmla.core.scoring import Query
@@ -69,12 +69,15 @@ class Call(NamedTuple):
         # This and `absorbed` are on decode's path, where `_replace` would take a microsecond.
         others: list[Any]
         q, cache, whole, weights, _, *others = self
-        batch = with_first_head(batch, whole.first_head)
+        batch = viewed_like(batch, whole)
         return tuple.__new__(Call, (q, cache, batch, weights, None, *others))
 
     def narrowed(self, batch: Batch, tokens: slice | Tensor) -> "Call":
         """Returns the call of some `tokens`, on the narrowing of its batch that holds them."""
-        batch = with_first_head(batch, self.batch.first_head)
+        selected = self.batch.selected
+        batch = view_of(
+            batch, self.batch.first_head, None if selected is None else selected[tokens]
+        )
         rows = self.rows and (self.rows[0][tokens], self.rows[1][tokens])
         return self._replace(
             q=self.q.rows(tokens), batch=batch, prefetched=None, out=None, rows=rows
@@ -118,6 +121,8 @@ def checked_call(
     check_operand("q", parts[0], cache)
     tokens, heads, _ = parts[0].shape
     check_tokens("q", tokens, batch)
+    if batch.selected is not None:
+        checks.same_device("batch.selected", batch.selected, "cache.pages", cache.pages)
     if not heads:
         raise ValueError("q has no heads; it must be [tokens, heads >= 1, width]")
     if weights is not None:

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from funcmla.core.batch import BY_HANDLE, Batch, base_of, device_batch, with_first_head
+from funcmla.core.batch import BY_HANDLE, Batch, base_of, device_batch, view_of
+from funcmla.core.block_scaled import BlockScaled
 from funcmla.core.blueprints import put_together
 from funcmla.core.cache import Cache
 from funcmla.core.lengths import DeviceLengths
+from funcmla.core.selection import select
 from funcmla.core.shard import Shard
 from funcmla.core.state import State, wide
 from funcmla.core.torch_modes import with_autograd
@@ -22,7 +24,7 @@ from funcmla.core.weights import Weights
 
 _LIBRARY = torch.library.Library("funcmla", "FRAGMENT")
 # What `flatten` gives, apart from the pages.
-CONTEXT = "Tensor? scale, float? scale_number, Tensor[] batch, SymInt[] sizes"
+CONTEXT = "Tensor? scale, float? scale_number, Tensor? selected, Tensor[] batch, SymInt[] sizes"
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -34,24 +36,36 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
 
 def flatten(cache: Cache, batch: Batch) -> tuple[Any, ...]:
     scale = (cache.scale, None) if isinstance(cache.scale, Tensor) else (None, cache.scale)
-    sizes = [cache.latent_dim, cache.rope_dim, batch.first_head]
+    spec = cache.format
+    packing = (
+        (spec.block, int(spec.scales == "page"), int(spec.power_of_two)) if spec else (0, 0, 0)
+    )
+    sizes = [cache.latent_dim, cache.rope_dim, *packing, batch.first_head]
     if not isinstance(lengths := batch._lengths, DeviceLengths):
-        return *scale, [base_of(batch)._handle], sizes
+        return *scale, batch.selected, [base_of(batch)._handle], sizes
     shard = batch.shard
     sizes += [lengths.tokens, lengths.max_query_len, shard.rank, shard.world, shard.interleave]
-    return *scale, [lengths.query_start, lengths.seq_lens, batch.block_table], sizes
+    return *scale, batch.selected, [lengths.query_start, lengths.seq_lens, batch.block_table], sizes
 
 
 def unflatten(
-    pages: Tensor, scale: Tensor | None, number: float | None, batch: list[Tensor], sizes: list[int]
+    pages: Tensor,
+    scale: Tensor | None,
+    number: float | None,
+    selected: Tensor | None,
+    batch: list[Tensor],
+    sizes: list[int],
 ) -> tuple[Cache, Batch]:
-    latent_dim, rope_dim, first_head, *rest = sizes
-    cache = Cache(pages, latent_dim=latent_dim, rope_dim=rope_dim, scale=number or scale)
-    if not rest:
-        return cache, with_first_head(BY_HANDLE[int(batch[0])], first_head)
-    tokens, longest, *shard = rest
-    found = device_batch(*batch, tokens=tokens, max_query_len=longest, shard=Shard(*shard))
-    return cache, with_first_head(found, first_head)
+    latent, rope, block, by_page, rounded, first_head, *rest = sizes
+    spec = BlockScaled(block, "page" if by_page else "row", bool(rounded)) if block else None
+    cache = Cache(pages, latent_dim=latent, rope_dim=rope, scale=number or scale, format=spec)
+    if rest:
+        tokens, longest, *shard = rest
+        found = device_batch(*batch, tokens=tokens, max_query_len=longest, shard=Shard(*shard))
+    else:
+        found = BY_HANDLE[int(batch[0])]
+    found = view_of(found, first_head, None)
+    return cache, found if selected is None else select(found, selected)
 
 
 def as_list(value: Any) -> list[Tensor]:

@@ -58,8 +58,7 @@ class Float8:
         return (same_bits(rows, self.dtype).to(exact) * _factor(scale)).to(dtype)
 
 
-Format = Plain | Float8
-FORMATS: dict[torch.dtype, Format] = {
+FORMATS: dict[torch.dtype, Plain | Float8] = {
     **dict.fromkeys(checks.COMPUTE_DTYPES, Plain()),
     **{dtype: Float8(dtype) for dtype in checks.FLOAT8_DTYPES},
 }
@@ -78,7 +77,7 @@ def same_bits(value: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class _SameBits(torch.autograd.Function):
-    """`Tensor.view` between one-byte dtypes, for which PyTorch 2.11's `vmap` has no rule."""
+    """`Tensor.view` between dtypes, for which PyTorch 2.11's `vmap` has no rule."""
 
     @staticmethod
     def forward(value: Tensor, dtype: torch.dtype) -> Tensor:
@@ -90,4 +89,6 @@ class _SameBits(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, value: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
-        return same_bits(value, dtype), in_dims[0]
+        if value.itemsize == dtype.itemsize:
+            return same_bits(value, dtype), in_dims[0]
+        return same_bits(value.movedim(in_dims[0], 0).contiguous(), dtype), 0

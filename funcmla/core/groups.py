@@ -8,6 +8,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from funcmla.core.shard import Shard
+
 Wait = Callable[[], object]
 
 
@@ -65,6 +67,14 @@ class Distributed(Group):
         receive = dist.P2POp(dist.irecv, received, group=self.group, group_peer=(rank - 1) % world)
         for work in dist.batch_isend_irecv([send, receive]):
             work.wait()
+
+
+def check_rank(shard: Shard, group: Group) -> None:
+    if (shard.rank, shard.world) != (group.rank(), group.size()):
+        raise ValueError(
+            f"batch has {shard}, but this is rank {group.rank()} of a group of {group.size()}; "
+            f"build it with shard=Shard({group.rank()}, {group.size()}, interleave)"
+        )
 
 
 def as_group(group: object) -> Group:

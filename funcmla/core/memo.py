@@ -4,8 +4,9 @@ A batch's memo is a plain dictionary, which is freed with the batch. A batch nev
 entry goes stale only as its row says. No value may refer to the batch itself, or the batch would
 wait for the garbage collector. A key is one of these constants, or a tuple that begins with one.
 
-Views from `from_head` share their batch's memo. So an entry that depends on `first_head` has it in
-its key, and a memoised batch goes through `with_first_head` before it is used, as in `Call.on`.
+Views from `from_head` and `select` share their batch's memo. So an entry that depends on
+`first_head` has it in its key, none holds a selection, and a memoised batch goes through
+`viewed_like` before it is used, as in `Call.on`.
 
 | Key | Value | Stale |
 |---|---|---|

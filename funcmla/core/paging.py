@@ -14,9 +14,16 @@ from funcmla.core.batch import (
     on_this_stream,
     ranges,
     traced_on_host,
-    with_first_head,
+    viewed_like,
 )
-from funcmla.core.cache import Cache, check_scale, format_of, stored, with_pages
+from funcmla.core.cache import (
+    Cache,
+    check_scale,
+    format_of,
+    read_stored,
+    with_stored_rows,
+    write_stored,
+)
 from funcmla.core.lengths import HostLengths, Integers, ragged_indices, upload
 from funcmla.core.memo import FITS, UPLOADED, memo_of, memoised
 from funcmla.core.pytree import describe
@@ -71,9 +78,9 @@ def bound_to(cache: Cache, batch: Batch) -> Batch:
             moved = memoised(
                 batch,
                 (UPLOADED, pages.device),
-                lambda: replace(batch, block_table=upload(table, pages.device)),
+                lambda: replace(batch, block_table=upload(table, pages.device), selected=None),
             )
-            return with_first_head(moved, batch.first_head)
+            return viewed_like(moved, batch)
     checks.same_device("block_table", table, "cache.pages", pages)
     return batch
 
@@ -170,7 +177,7 @@ def read_rows(cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered
         in_table = local - found.origin[request]
     column = (in_table // cache.page_size).clamp(max=table.shape[1] - 1)
     page = table[request + batch._lengths.first, column].clamp(0, len(cache.pages) - 1)
-    rows = stored(cache)[page, in_table % cache.page_size]
+    rows = read_stored(cache, page, in_table % cache.page_size)
     if batch._lengths.padded:
         padding = local >= batch.shard.local_len(found.key_to)[request]
     if batch._lengths.padded or found.key_start is None:
@@ -183,15 +190,15 @@ def read_rows(cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered
 
 def write_rows(cache: Cache, batch: Batch, rows: Tensor) -> None:
     """Stores `rows` in place. Shapes never depend on values, so the host does not wait."""
-    pages, slot = stored(cache), slots(batch, cache.page_size)
-    kept = (slot >= 0) & (slot < len(pages) * cache.page_size)
+    slot = slots(batch, cache.page_size)
+    kept = (slot >= 0) & (slot < len(cache.pages) * cache.page_size)
     # A token without a slot repeats the first real write, or if there is none, rewrites slot 0.
     token = torch.arange(len(slot), device=slot.device)
     source = torch.where(kept, token, kept.int().argmax())
     slot = torch.where(kept[source], slot[source], 0)
     rows = format_of(cache).quantise(rows, cache.scale)
-    values = torch.where(kept[source, None], rows[source], pages[0, 0])
-    pages[slot // cache.page_size, slot % cache.page_size] = values
+    values = torch.where(kept[source, None], rows[source], read_stored(cache, 0, 0))
+    write_stored(cache, slot // cache.page_size, slot % cache.page_size, values)
 
 
 def with_rows(cache: Cache, batch: Batch, rows: Tensor) -> Cache:
@@ -200,11 +207,11 @@ def with_rows(cache: Cache, batch: Batch, rows: Tensor) -> Cache:
     Autograd credits every write to a slot, not just the one that lasts. So only a slot's last token
     is written to it, and all the other tokens go to a spare row, which is dropped.
     """
-    pages, slot = stored(cache), slots(batch, cache.page_size)
+    pages, slot = read_stored(cache, slice(None), slice(None)), slots(batch, cache.page_size)
     spare, token = len(pages) * cache.page_size, torch.arange(len(slot), device=slot.device)
     slot = torch.where((slot >= 0) & (slot < spare), slot, spare)
     last = token.new_zeros(spare + 1).scatter_reduce(0, slot, token, "amax")
     slot = torch.where(last[slot] == token, slot, spare)
     flat = torch.cat([pages.flatten(0, 1), pages.new_zeros(1, pages.shape[2])])
     written = flat.index_put((slot,), format_of(cache).quantise(rows, cache.scale))
-    return with_pages(cache, written[:spare].view(pages.shape))
+    return with_stored_rows(cache, written[:spare].view(pages.shape))

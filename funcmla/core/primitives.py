@@ -16,12 +16,21 @@ from funcmla.core.cache import Cache
 from funcmla.core.call import Call, checked_call
 from funcmla.core.extremes import try_extremes
 from funcmla.core.groups import Group
+from funcmla.core.indexing import (
+    IndexCall,
+    KeyRanges,
+    Selection,
+    best_keys,
+    keep_best,
+    score_ranges,
+)
 from funcmla.core.new_rows import restore_new_rows
 from funcmla.core.paging import Gathered, read_rows, write_rows
 from funcmla.core.ragged import attend_batch, attend_varlen, without_unseen
 from funcmla.core.scoring import Keys, Query, Scoring, is_device_function, name_of
+from funcmla.core.selection import attend_selected
 from funcmla.core.slots import PackedTokens, read_tokens, write_slots
-from funcmla.core.state import State, checked_state, merge_states, wide
+from funcmla.core.state import State, add_sinks, checked_state, merge_states, wide
 from funcmla.core.varlen import without_keys
 from funcmla.core.weights import Weights
 
@@ -118,6 +127,31 @@ class Primitives:
         latent, rope = rows[:, None].split([call.cache.latent_dim, call.cache.rope_dim], -1)
         state = attend_batch(scoring, call.q, Keys(latent, rope, latent), found, call.batch)
         return State(state.out.to(dtype), state.lse)
+
+    def attend_selected(
+        self, scoring: Scoring, call: Call, dtype: torch.dtype, peaks: Tensor | None = None
+    ) -> State:
+        """Returns `attend_latent` over each token's selection.
+
+        `peaks` is contiguous and -inf. It receives each token's and head's greatest score.
+        """
+        state = attend_selected(scoring, call, peaks)
+        return State(state.out.to(dtype), state.lse)
+
+    def index(self, k: int, call: IndexCall) -> Selection:
+        """Returns each token's k best among this rank's keys."""
+        return best_keys(k, call)
+
+    def keep_best(self, k: int, candidates: Selection) -> Selection:
+        """Returns the best of k or more candidates, whose real positions ascend."""
+        return keep_best(k, candidates)
+
+    def score_ranges(self, q: Tensor, gates: Tensor, found: KeyRanges, width: int) -> Tensor:
+        """Returns the indexer's scores, `[tokens, width]`. Columns past a range hold anything."""
+        return score_ranges(q, gates, found, width)
+
+    def add_sinks(self, state: State, logits: Tensor) -> State:
+        return add_sinks(state, logits)
 
     def attend_varlen(
         self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor

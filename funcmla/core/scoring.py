@@ -91,9 +91,12 @@ class Keys(NamedTuple):
 
 
 class Places(NamedTuple):
-    """Where one request's queries and keys sit. A negative position marks padding."""
+    """Where one request's queries and keys sit. A negative position marks padding.
 
-    request: int
+    Under a selection each query has its own `request`, and its own row of `k_pos`.
+    """
+
+    request: int | Tensor
     first_head: int
     q_pos: Tensor
     k_pos: Tensor
@@ -111,7 +114,7 @@ def attend_request(scoring: Scoring, q: Query, keys: Keys, places: Places) -> St
         content, rope = (part.to(dtype) for part in q.rows(block))
         scores = (_dot(content, keys.content) + _dot(rope, keys.rope)) * scoring.scale
         here = places._replace(q_pos=places.q_pos[block])
-        weights, lse = softmax(_masked(scoring, scores, here))
+        weights, lse = softmax(masked(scoring, scores, here))
         blocks.append(State(_average(weights, keys.value), lse))
     return concatenate(blocks)
 
@@ -124,7 +127,7 @@ def seen_keys(scoring: Scoring, heads: int, places: Places) -> Tensor:
     for start in range(0, len(places.q_pos), step):
         q_pos = places.q_pos[start : start + step]
         scores = blank.expand(len(q_pos), heads, len(seen))
-        visible = _masked(mask, scores, places._replace(q_pos=q_pos)) == 0
+        visible = masked(mask, scores, places._replace(q_pos=q_pos)) == 0
         seen = seen | visible.flatten(0, 1).any(0)
     return seen
 
@@ -147,14 +150,19 @@ def _average(weights: Tensor, v: Tensor) -> Tensor:
     return out.flatten(1, 2)
 
 
-def _masked(scoring: Scoring, scores: Tensor, places: Places) -> Tensor:
-    q_pos, k_pos = rearrange(places.q_pos, "query -> query 1 1"), places.k_pos[None, None]
+def masked(scoring: Scoring, scores: Tensor, places: Places) -> Tensor:
+    """Returns `[query, head, key]` scores after the score mod, with -inf at hidden keys."""
+    q_pos = rearrange(places.q_pos, "query -> query 1 1")
+    k_pos = places.k_pos[None, None] if places.k_pos.ndim == 1 else places.k_pos[:, None]
     visible = (q_pos >= 0) & (k_pos >= 0)
     if scoring.causal:
         visible = visible & (k_pos <= q_pos)
     # `lower` runs a call on meta tensors, which could not index the real ones that mods capture.
     if (scoring.mask_mod is not None or scoring.score_mod is not None) and not scores.is_meta:
-        request = torch.full((1, 1, 1), places.request, device=scores.device)
+        if isinstance(places.request, Tensor):
+            request = places.request.clamp(min=0)[:, None, None]
+        else:
+            request = torch.full((1, 1, 1), places.request, device=scores.device)
         head = places.first_head + torch.arange(scores.shape[1], device=scores.device)
         # Padding must not index a captured tensor out of range.
         indices = request, head[None, :, None], q_pos.clamp(min=0), k_pos.clamp(min=0)
@@ -197,11 +205,12 @@ def _only_visible(
     source = torch.where(sees > 0, torch.arange(len(sees), device=sees.device), sees.argmax())
     first, keys = by_head.argmax(1)[source], scores.shape[2]
     pair = first // keys, source, first % keys
-    scores, q_pos, k_pos = (
-        torch.where(visible, x, x.expand(visible.shape)[pair][:, None])
-        for x in (scores, q_pos, k_pos)
-    )
-    return [scores, request, head[:, source], q_pos, k_pos]
+
+    def standing_in(x: Tensor) -> Tensor:
+        return torch.where(visible, x, x.expand(visible.shape)[pair][:, None])
+
+    request = standing_in(request) if len(request) > 1 else request
+    return [standing_in(scores), request, head[:, source], standing_in(q_pos), standing_in(k_pos)]
 
 
 def _is_known_to_be_blind(visible: Tensor) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funcmla.core.cache import Cache, format_of, stored
+from funcmla.core.cache import Cache, format_of, read_stored, write_stored
 
 
 class PackedTokens(NamedTuple):
@@ -24,7 +24,7 @@ def write_slots(cache: Cache, slots: Tensor, rows: Tensor) -> None:
     slots, rows = slots[kept], rows[kept]
     _check_range("slot_mapping holds slot", slots, len(cache.pages) * cache.page_size)
     rows = format_of(cache).quantise(rows, cache.scale)
-    stored(cache)[slots // cache.page_size, slots % cache.page_size] = rows
+    write_stored(cache, slots // cache.page_size, slots % cache.page_size, rows)
 
 
 def read_tokens(cache: Cache, table: Tensor, tokens: PackedTokens, out: Tensor) -> None:
@@ -38,7 +38,7 @@ def read_tokens(cache: Cache, table: Tensor, tokens: PackedTokens, out: Tensor) 
     _check_range("seq_starts and cu_seq_lens reach block_table's column", column, table.shape[1])
     page = table[request, column]
     _check_range("block_table holds page", page, len(cache.pages))
-    rows = stored(cache)[page, position % cache.page_size]
+    rows = read_stored(cache, page, position % cache.page_size)
     out[token] = format_of(cache).dequantise(rows, cache.scale, out.dtype)
 
 

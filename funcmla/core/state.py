@@ -69,6 +69,17 @@ def merge_states(states: tuple[State, ...], dtype: torch.dtype) -> State:
     return State(out.to(dtype), total.to(torch.promote_types(total.dtype, wide(dtype))))
 
 
+def add_sinks(state: State, logits: Tensor) -> State:
+    """The state with one more key for each head, which has that score and a value of zero."""
+    lse = state.lse.to(torch.promote_types(state.lse.dtype, wide(state.out.dtype)))
+    empty, logits = lse.isinf(), logits.to(lse.dtype).expand(lse.shape)
+    drained = logits.isposinf()
+    scores = lse.masked_fill(empty, -math.inf), logits.masked_fill(drained, 0)
+    shares, total = softmax(torch.stack(scores, -1))
+    out = shares[..., :1] * state.out.masked_fill((empty | drained)[..., None], 0)
+    return State(out.to(state.out.dtype), total.masked_fill(drained, math.inf))
+
+
 def checked_state(name: str, value: object) -> State:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"{name} must be a State(out, lse), got {type(value).__name__}")

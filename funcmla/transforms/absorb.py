@@ -6,13 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from funcmla.core.batch import on_host
+from funcmla.core.absorbed import run_absorbed
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.primitives import Primitives
-from funcmla.core.scoring import Query
 from funcmla.core.state import State
-from funcmla.core.torch_modes import is_tracked
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,18 +27,7 @@ class Absorb(Expression):
         return self.f.prefetch(ops, call)
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
-        q, batch, weights = call.q, call.batch, call.weights
-        if weights is None:
-            return self.f.run(ops, call, carry, dtype)
-        content = q.content
-        if torch.is_grad_enabled() and not on_host(batch) and is_tracked(weights.uk):
-            # Padding may hold NaN, which would reach `uk`'s gradient even at a weight of zero.
-            content = content.masked_fill(batch.positions[:, None, None] < 0, 0)
-        absorbed = Query(ops.project(content, weights.uk, call.dtype), q.rope)
-        unrounded = dtype if carry is None else carry.out.dtype
-        latent, lse = self.f.run(ops, call.absorbed(absorbed), None, unrounded)
-        out = ops.project(latent, weights.uv.mT, unrounded, call.out if carry is None else None)
-        return ops.finish(State(out, lse), carry, dtype)
+        return run_absorbed(self.f.run, ops, call, carry, dtype)
 
     def __repr__(self) -> str:
         return spell("absorb", self.f)

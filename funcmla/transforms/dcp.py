@@ -14,13 +14,13 @@ from funcmla.core.batch import (
     Batch,
     on_host,
     only_requests,
-    with_first_head,
+    view_of,
     with_lengths,
 )
-from funcmla.core.cache import stored_width, with_pages
+from funcmla.core.cache import has_whole_rows, stored_width, with_pages
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
-from funcmla.core.groups import Group, as_group
+from funcmla.core.groups import Group, as_group, check_rank
 from funcmla.core.lengths import HostLengths
 from funcmla.core.memo import EXCHANGE, RECEIVED, memoised
 from funcmla.core.paging import check_fits, check_gather
@@ -38,12 +38,7 @@ class Dcp(Expression):
     sharded_heads: bool
 
     def check(self, ops: Primitives, call: Call) -> None:
-        shard, group = call.batch.shard, self.group
-        if (shard.rank, shard.world) != (group.rank(), group.size()):
-            raise ValueError(
-                f"batch has {shard}, but this is rank {group.rank()} of a group of {group.size()}; "
-                f"build it with shard=Shard({group.rank()}, {group.size()}, interleave)"
-            )
+        check_rank(call.batch.shard, self.group)
         _refuse_gradients(*call.tensors())
         # Every rank must refuse if any does, and the first holds the most keys.
         check_fits(call.cache, call.batch, 0)
@@ -109,6 +104,11 @@ class MovingKeys(Dcp):
                 'move="keys" sizes its messages on the host, but batch is a device_batch; '
                 'use host_batch, or move="states"'
             )
+        if not has_whole_rows(call.cache):
+            raise ValueError(
+                'move="keys" sends whole rows, but the cache has scales="page", which stores a '
+                'row in pieces; use move="states", or scales="row"'
+            )
         received = _exchange(call.batch)[1]
         check_gather(call.cache, received)
         self._check_inner(ops, call.on(received))
@@ -127,7 +127,7 @@ class MovingKeys(Dcp):
         runs = rows.numel() // (shard.interleave * width)
         whole = with_pages(cache, rows.view(runs, shard.interleave, width))
         first_head = call.batch.first_head + self.sharded_heads * shard.rank * call.out_shape[1]
-        batch = with_first_head(_received(call.batch, runs), first_head)
+        batch = view_of(_received(call.batch, runs), first_head, call.batch.selected)
         return self.f.run(ops, call.over(whole, batch), carry, dtype)
 
 

@@ -100,7 +100,8 @@ def _with_wide_gradients(call: Call, tasks: Sequence[Task]) -> Iterator[Call]:
     matrices = [] if weights is None else [x.to(wide(dtype)) for x in (weights.uk, weights.uv)]
     for _, batch, tokens in tasks:
         own = Weights(*(x.to(dtype) for x in matrices)) if matrices else None
-        yield call.on(batch).with_inputs(Query(*(part.to(dtype) for part in q.rows(tokens))), own)
+        queries = Query(*(part.to(dtype) for part in q.rows(tokens)))
+        yield call.narrowed(batch, tokens).with_inputs(queries, own)
 
 
 def batches_of(

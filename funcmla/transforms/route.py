@@ -79,6 +79,8 @@ class Route(Expression):
         batch, weights = call.batch, call.weights
         if weights is None or (lengths := on_host(batch)) is None:
             return None
+        if batch.selected is not None and self.rule is None:
+            return None
         (heads, nope, latent), rope = weights.uk.shape, call.cache.rope_dim
         rule = self.rule or AbsorbingIsCheaper(heads, latent, rope, nope, weights.uv.shape[1])
         return memoised(batch, (SPLIT, rule), lambda: _split(batch, lengths, rule))
@@ -131,7 +133,8 @@ def route(
     """Sends each request to one of two equal functions. Requests may come in any order.
 
     `rule(query_len, seq_len)` is true for `absorbed`. By default it picks the form that is cheaper
-    for those global lengths. A `device_batch`, or `weights=None`, goes to `absorbed` whole.
+    for those global lengths, and `absorbed` for a selection. A `device_batch`, or `weights=None`,
+    goes to `absorbed` whole.
 
     >>> import funcmla as fm
     >>> inputs = fm.testing.Case(query_lens=(20, 1), seq_lens=(70, 40)).inputs()

@@ -43,6 +43,7 @@ class VerifyRanks(Expression):
 
     def _facts(self, call: Call) -> dict[str, Any]:
         q, cache, batch, weights = call.q, call.cache, call.batch, call.weights
+        chosen = None if batch.selected is None else batch.selected[batch.positions >= 0]
         facts = {
             "batch.shard": [batch.shard.rank, batch.shard.world],
             "the function": re.sub(r"<rank \d+ of| at 0x\w+| on cuda:\d+", "", repr(self.f)),
@@ -58,6 +59,8 @@ class VerifyRanks(Expression):
                 [cache.page_size, cache.latent_dim, cache.rope_dim]
             ),
             "cache.scale": 1.0 if cache.scale is None else float(cache.scale),
+            "cache.format": repr(cache.format),
+            "the digest of batch.selected": None if chosen is None else _digest(chosen),
             "the value width": weights and weights.uv.shape[1],
         }
         if any(not spread.sharded_heads for spread in _dcps(self.f)):
