@@ -166,8 +166,8 @@ FAULTS = {
     ),
     "a kernel that reads unused slots": (
         "kernels.portable.decode:paged_decode",
-        "load_rows(tile, rows, live, columns",
-        "load_rows(tile, rows, key >= 0, columns",
+        "KeyTile(tile, rows, live,",
+        "KeyTile(tile, rows, key >= 0,",
         ORACLE,
     ),
     "a merge of splits that skips one": (

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from funcmla.kernels.decode_call import Decode
+from funcmla.kernels.decode_call import Decode, Sparse
 from funcmla.kernels.generated import PLAIN_ATTENTION
 from funcmla.kernels.prefill_call import Prefill
 from funcmla.kernels.runtime.launch import CompileError, Launcher
@@ -17,6 +17,7 @@ from funcmla.kernels.targets import Target
 # and `attend(launch, target, work)`, and is imported when first needed.
 KERNELS = {
     Decode: ("hopper.decode_float8", "hopper.decode", "portable.decode"),
+    Sparse: ("hopper.decode", "portable.sparse"),
     Prefill: ("hopper.prefill", "portable.prefill"),
 }
 _FAILED = "Gluon failed to compile"

@@ -1,5 +1,7 @@
 """The library's values, as the records that kernels take."""
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,24 +15,76 @@ from funcmla.core.batch import (
     request_window,
     token_count,
 )
+from funcmla.core.block_scaled import Packed
 from funcmla.core.cache import Cache, stored, stored_width
+from funcmla.core.checks import MAX_LENGTH
 from funcmla.core.formats import FORMATS, Float8, Plain
+from funcmla.core.indexing import E4M3, IndexCall, KeyRanges
 from funcmla.core.memo import REQUESTS, TABLE, memo_of
 from funcmla.core.paging import capacity
-from funcmla.kernels.arguments import Paged, Requests, Scale, Table
+from funcmla.kernels.arguments import Packing, Paged, Requests, Scale, Selected, Table
+from funcmla.kernels.index_call import Index, IndexKeys
 from funcmla.kernels.targets import Target
 
 # Kernels name a float8 format by its exponent bias.
 _FORMAT_CODES = {Plain(): 0, Float8(torch.float8_e4m3fn): 7, Float8(torch.float8_e4m3fnuz): 8}
 FORMAT_CODES = {dtype: _FORMAT_CODES[row_format] for dtype, row_format in FORMATS.items()}
+FORMAT_CODES[torch.uint8] = FORMAT_CODES[E4M3]  # packed rows' latents
 _UNSCALED = Scale(1.0, None)
 
 
 def paged(cache: Cache, target: Target) -> Paged:
-    pages = cache.pages
-    if (code := FORMAT_CODES[pages.dtype]) and not target.converts(pages.dtype):
+    pages, widths, code = (
+        cache.pages,
+        (cache.latent_dim, cache.rope_dim),
+        FORMAT_CODES[cache.pages.dtype],
+    )
+    if cache.format is not None:
+        packing = _packing(Packed(cache.format, *widths), cache.page_size, pages.stride(1))
+        return Paged(_as_e4m3(pages, target), *widths, code, _UNSCALED, packing)
+    if code and not target.converts(pages.dtype):
         pages = pages.view(torch.uint8)
-    return Paged(pages, cache.latent_dim, cache.rope_dim, code, scale(cache))
+    return Paged(pages, *widths, code, scale(cache))
+
+
+def _as_e4m3(codes: Tensor, target: Target) -> Tensor:
+    """Returns e4m3 values in the dtype that the target can load."""
+    return codes.view(E4M3 if target.converts(E4M3) else torch.uint8)
+
+
+@lru_cache(64)
+def _packing(packed: Packed, page_size: int, stride: int) -> Packing:
+    (latent, scales, rope), spec = packed.sizes, packed.spec
+    if spec.scales == "row":
+        places = stride, latent, stride, latent + scales, stride
+    else:
+        places = latent, page_size * latent, scales, page_size * (latent + scales), rope
+    return Packing(spec.block, spec.power_of_two, *places)
+
+
+def index(call: IndexCall, target: Target) -> Index:
+    q, gates, cache, batch = call.q, call.gates, call.cache, call.batch
+    pages, _, _, code, factor, _ = paged(cache, target)
+    keys = IndexKeys(pages, None, factor, code)
+    if cache.format is not None:
+        codes, scales, _ = Packed(cache.format, cache.latent_dim, 0).parts(cache.pages)
+        keys = keys._replace(keys=_as_e4m3(codes, target), scales=scales.view(torch.float32))
+    return Index(q, gates, keys, table(cache, batch))
+
+
+def index_of_ranges(q: Tensor, gates: Tensor, found: KeyRanges, target: Target) -> Index:
+    scales, (pages, page_size, _) = found.scales[..., None], found.keys.shape
+    keys = IndexKeys(_as_e4m3(found.keys, target), scales, _UNSCALED, FORMAT_CODES[E4M3])
+    if found.table is None:
+        return Index(q, gates, keys, None)
+    entries = found.table if found.table.stride(1) == 1 else found.table.contiguous()
+    reach = min(entries.shape[1] * page_size, MAX_LENGTH)
+    return Index(q, gates, keys, Table(entries, entries.stride(0), 0, pages, reach))
+
+
+def selected(positions: Tensor, peaks: Tensor | None) -> Selected:
+    entries = positions if positions.stride(1) == 1 else positions.contiguous()
+    return Selected(entries, entries.stride(0), entries.shape[1], peaks)
 
 
 def as_stored(cache: Cache) -> Paged:

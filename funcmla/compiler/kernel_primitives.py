@@ -17,6 +17,7 @@ from funcmla.compiler.shortcut import Shortcut, facts_of
 from funcmla.core.batch import Batch, on_host, request_window
 from funcmla.core.cache import Cache, clear_of
 from funcmla.core.call import Call
+from funcmla.core.indexing import IndexCall, KeyRanges, Selection, nothing_selected
 from funcmla.core.new_rows import restore_new_rows
 from funcmla.core.paging import Gathered, key_count, key_start
 from funcmla.core.scoring import Keys, Query, Scoring
@@ -25,10 +26,11 @@ from funcmla.core.state import State, empty_state, rows_of
 from funcmla.core.torch_modes import is_tracked
 from funcmla.core.varlen import without_keys
 from funcmla.core.weights import Weights
+from funcmla.kernels import index_call
 from funcmla.kernels.arguments import Paged
-from funcmla.kernels.decode_call import Decode
+from funcmla.kernels.decode_call import Decode, Sparse
 from funcmla.kernels.portable import cache as cache_kernels
-from funcmla.kernels.portable import merge, prefill
+from funcmla.kernels.portable import merge, prefill, sinks
 from funcmla.kernels.portable import slots as slot_kernels
 from funcmla.kernels.prefill_call import Prefill
 from funcmla.kernels.runtime.launch import Launcher
@@ -233,21 +235,47 @@ class KernelPrimitives(Fallback):
             return empty_state(call.out_shape, dtype, call.device)
         return State(*self.dispatch(work, self.launch))
 
+    @or_in_pytorch
+    def attend_selected(
+        self, scoring: Scoring, call: Call, dtype: torch.dtype, peaks: Tensor | None = None
+    ) -> State:
+        mods = bind(scoring, call, self.target)
+        if mods is not NO_MODS and self._declines(mods.obstacle):
+            return super().attend_selected(scoring, call, dtype, peaks)
+        replayable = self.gpu is not None and peaks is None
+        if replayable and (state := replays.decode(self, scoring, mods, call, dtype)):
+            return tuple.__new__(State, state)
+        if (work := self.decode_work(scoring, mods, call, dtype, peaks)) is None:
+            return empty_state(call.out_shape, dtype, call.device)
+        return State(*self.dispatch(work, self.launch))
+
     def decode_work(
-        self, scoring: Scoring, mods: Mods, call: Call, dtype: torch.dtype
+        self,
+        scoring: Scoring,
+        mods: Mods,
+        call: Call,
+        dtype: torch.dtype,
+        peaks: Tensor | None = None,
     ) -> Decode | None:
         """Returns None if there is nothing to attend. All that it reads is in a replay's key."""
         q, cache, batch = call.q, call.cache, call.batch
         (tokens, heads, _), table = q.content.shape, kernel_arguments.table(cache, batch)
         if not (tokens and table.capacity and request_window(batch)):
             return None
-        return Decode(
+        requests = mods.added_to(kernel_arguments.requests(batch, heads, scoring.causal), batch)
+        kind, rows = Decode, kernel_arguments.typical_query_len(batch) * heads
+        if batch.selected is not None:
+            if not batch.selected.shape[1]:
+                return None
+            requests = requests._replace(selected=kernel_arguments.selected(batch.selected, peaks))
+            kind, rows = Sparse, heads
+        return kind(
             *q,
             kernel_arguments.paged(cache, self.target),
-            mods.added_to(kernel_arguments.requests(batch, heads, scoring.causal), batch),
+            requests,
             table,
             scoring.scale,
-            kernel_arguments.typical_query_len(batch) * heads,
+            rows,
             dtype,
             mods.functions,
         )
@@ -295,6 +323,48 @@ class KernelPrimitives(Fallback):
         if carry is None:
             carry, stack = rows_of(stack, 0), rows_of(stack, slice(1, None))
         return State(*merge.merge(self.launch, carry, stack, dtype))
+
+    @or_in_pytorch
+    def add_sinks(self, state: State, logits: Tensor) -> State:
+        if self._declines(_merge_obstacle(state)):
+            return super().add_sinks(state, logits)
+        return State(*sinks.with_sinks(self.launch, state, logits))
+
+    @or_in_pytorch
+    def index(self, k: int, call: IndexCall) -> Selection:
+        work, q, cache, batch = (
+            kernel_arguments.index(call, self.target),
+            call.q,
+            call.cache,
+            call.batch,
+        )
+        if self._declines(index_call.obstacle(self.target, work)):
+            return super().index(k, call)
+        if not (
+            len(q) and request_window(batch) and (keys := kernel_arguments.most_keys(cache, batch))
+        ):
+            return nothing_selected(len(q), k, q.device)
+        requests, sizes = (
+            kernel_arguments.requests(batch),
+            (keys, kernel_arguments.typical_query_len(batch)),
+        )
+        return Selection(*index_call.best_keys(self.launch, self.target, work, requests, k, sizes))
+
+    @or_in_pytorch
+    def keep_best(self, k: int, candidates: Selection) -> Selection:
+        return Selection(*index_call.keep_best(self.launch, self.target, candidates, k))
+
+    @or_in_pytorch
+    def score_ranges(self, q: Tensor, gates: Tensor, found: KeyRanges, width: int) -> Tensor:
+        work = kernel_arguments.index_of_ranges(q, gates, found, self.target)
+        if self._declines(index_call.obstacle(self.target, work)):
+            return super().score_ranges(q, gates, found, width)
+        out = q.new_empty((len(q), width), dtype=torch.float32)
+        if out.numel() and found.keys.numel():
+            index_call.scores_in_ranges(
+                self.launch, self.target, work, found.starts, found.ends, out
+            )
+        return out
 
     def dispatch(self, work: Decode | Prefill, launch: Launcher) -> tuple[Tensor, Tensor]:
         return dispatch.attend(work, launch, self.backend, self.target, self.explain)

@@ -171,7 +171,7 @@ class Recorder(Chosen):
         return self._step("attend", what, flops, read + _size(call.q, selected), run)
 
     def index(self, k: int, call: IndexCall) -> Selection:
-        q, gates, cache, batch = call
+        q, gates, cache, batch = call.q, call.gates, call.cache, call.batch
         flops = 2 * q.shape[1] * q.shape[2] * _pairs(cache, batch, causal=True)
         read = _size(q, gates) + _cache_bytes(cache, key_count(cache, batch))
         what = f"the best {k} of {_keys(cache, batch)} for {len(q)} tokens"

@@ -53,7 +53,7 @@ def decode(
     """Returns decode's state by a replay, or None with nothing launched."""
     (content, rope), cache = call.q, call.cache
     pages, (number, pointer) = cache.pages, kernel_arguments.scale(cache)
-    captured = () if mods is NO_MODS else mods.tensors
+    captured = _other_inputs(mods, call)
     key = (
         REPLAY,
         ops,
@@ -67,8 +67,10 @@ def decode(
         replay.layout(pages),
         kernel_arguments.FORMAT_CODES[pages.dtype],
         None if pointer is None else pointer.dtype,
-        mods is not NO_MODS
-        and (mods.identity, call.batch.first_head, *map(replay.layout, captured)),
+        cache.format,
+        call.batch.selected is None,
+        mods is not NO_MODS and (mods.identity, call.batch.first_head),
+        *map(replay.layout, captured),
     )
     found = _replay_for(call.batch, key, False, _prepare_decode, ops, scoring, mods, call, dtype)
     if found is None:
@@ -76,6 +78,11 @@ def decode(
     scale = None if pointer is None else pointer.data_ptr()
     inputs = content.data_ptr(), rope.data_ptr(), pages.data_ptr(), number, scale
     return found.run(*inputs, *map(Tensor.data_ptr, captured))
+
+
+def _other_inputs(mods: Mods, call: Call) -> tuple[Tensor, ...]:
+    captured, selected = () if mods is NO_MODS else mods.tensors, call.batch.selected
+    return captured if selected is None else (selected, *captured)
 
 
 def _prepare_decode(
@@ -88,7 +95,7 @@ def _prepare_decode(
     def wrapper(launch: Launcher, empty: replay.Allocator) -> tuple[Tensor, Tensor]:
         return ops.dispatch(work._replace(cache=cache, empty=empty), launch)
 
-    inputs = *call.q, cache.pages, *cache.scale, *mods.tensors
+    inputs = *call.q, cache.pages, *cache.scale, *_other_inputs(mods, call)
     return replay.prepare(wrapper, inputs, _fixed(call.batch, call.cache), ops.gpu)
 
 
@@ -140,6 +147,7 @@ def prefill(
         scoring.causal,
         carry is None,
         replay.layout(call.cache.pages),
+        call.cache.format,
         None if pointer is None else pointer.dtype,
         mods is not NO_MODS and (mods.identity, call.batch.first_head),
         *map(replay.layout, prefill_inputs(mods, call, carry, state)),

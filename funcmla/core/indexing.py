@@ -118,7 +118,7 @@ def index_scores(q: Tensor, gates: Tensor, keys: Tensor) -> Tensor:
 @torch.no_grad()
 def best_keys(k: int, call: IndexCall) -> Selection:
     """Returns the best of this rank's keys."""
-    q, gates, cache, batch = call
+    q, gates, cache, batch = call.q, call.gates, call.cache, call.batch
     (requests, q_pos), blocks, tokens = locate(batch), [], []
     for request, own, keys in _blocks(call):
         best = nothing_selected(len(own), k, q.device)

@@ -1,7 +1,9 @@
 """The records that kernels take. A field is a tensor on the host and a pointer in a kernel."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -39,6 +41,15 @@ class ModInputs(NamedTuple):
     score: tuple[Captured, ...]
 
 
+class Selected(NamedTuple):
+    """Each token's list of `k` global positions, and where its heads' top scores go, if wanted."""
+
+    positions: Tensor
+    stride: int
+    k: int
+    peaks: Tensor | None
+
+
 class Requests(NamedTuple):
     """Which queries see which keys. The tensors are int32, with an entry per request.
 
@@ -61,6 +72,7 @@ class Requests(NamedTuple):
     # show anything, and those from and to which it hides nothing.
     spans: Tensor | None = None
     stencil: tuple[Tensor, int] | None = None  # int32 [tokens, width], and that width
+    selected: Selected | None = None
 
 
 class Table(NamedTuple):
@@ -80,6 +92,19 @@ class Scale(NamedTuple):
     pointer: Tensor | None
 
 
+@dataclass(frozen=True)
+class Packing:
+    """Where a page of block-scaled rows holds each part: row r's is at byte `at + r * step`."""
+
+    block: int
+    power_of_two: bool
+    latent_step: int
+    scales_at: int
+    scales_step: int
+    rope_at: int
+    rope_step: int
+
+
 class Paged(NamedTuple):
     """A cache, as the host hands it to a kernel's wrapper. Float8 pages may be viewed as bytes."""
 
@@ -88,6 +113,14 @@ class Paged(NamedTuple):
     rope: int
     format: int
     scale: Scale
+    packing: Packing | None = None
+
+    def rows(self, writing: bool = False) -> View:
+        """Returns the pages, with the strides of the rows' latents. Float8 is written as bytes."""
+        pages = self.pages.view(torch.uint8) if writing and self.format else self.pages
+        if self.packing is None:
+            return view(pages)
+        return View(pages, (pages.stride(0), self.packing.latent_step, 1))
 
 
 class Split(NamedTuple):
@@ -101,3 +134,5 @@ class Split(NamedTuple):
     line_limit: int  # bounds all the work, in tiles; only its type is read, as 32 bits are faster
     rows: int  # to a block, and so to a slot
     space: View  # float32: every slot's record, then their LSEs, then their sums
+    # Under a selection the host knows the work: the tiles of a share, of the line and of an item.
+    even: tuple[int, int, int] | None = None

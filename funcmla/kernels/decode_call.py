@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from funcmla.kernels.arguments import Paged, Requests, Split, Table, dense
+from funcmla.kernels.device.decode_work import SPLITTING, START_UP
 from funcmla.kernels.generated import PLAIN_ATTENTION, ModFunctions
 from funcmla.kernels.portable.combine import MOST_PIECES, combine
 from funcmla.kernels.portable.mask_ranges import survey_requests, with_spans
+from funcmla.kernels.portable.own_keys import with_own_keys
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import partial_floats
@@ -29,6 +31,10 @@ class Decode(NamedTuple):
     empty: Callable[..., Tensor] = torch.empty  # a replay repeats only the allocations made with it
 
 
+class Sparse(Decode):
+    """A `Decode` whose `requests` have a selection."""
+
+
 @cache
 def _lanes(blocks: int, programs: int) -> int:
     """Returns how many of a typical request's row blocks should run side by side."""
@@ -39,6 +45,18 @@ def _lanes(blocks: int, programs: int) -> int:
         return busy * (1 if lanes == blocks else {1: 0.55, 2: 0.95}.get(lanes, 1))
 
     return max(range(1, min(blocks, programs, 8) + 1), key=usefulness)
+
+
+def _even_shares(items: int, tiles: int, parts: int) -> tuple[int, int, int]:
+    """Returns `Split.even` for items that are all as long. No share straddles two without cause."""
+    if items <= parts:
+        each = -(-tiles // (parts // items))
+        span = -(-tiles // each) * each
+        # Each item cut alike leaves programs idle, but gives the others one piece instead of two.
+        if each <= -(-items * tiles // parts) + (SPLITTING if each == tiles else START_UP).value:
+            return each, items * span, span
+    share, in_turn = -(-items * tiles // parts), -(-items // parts) * tiles
+    return in_turn if in_turn <= share + SPLITTING.value else share, items * tiles, tiles
 
 
 @cache
@@ -62,17 +80,24 @@ def launch_split(
     parts = min(programs // lanes, MOST_PIECES)
     items = tokens * heads // rows + requests.size + parts
     line_limit = 2**30 if items * (call.table.capacity // 16 + parts + 4) < 2**30 else 2**62
+    even = None
+    if (selected := requests.selected) is not None:
+        items, tiles = tokens * -(-heads // (lanes * rows)), -(-selected.k // arguments["KEYS"])
+        even = share, total, _ = _even_shares(items, tiles, parts)
+        parts, line_limit = -(-total // share), 2**30 if total + share < 2**30 else 2**62
     out = call.empty(tokens, heads, latent, dtype=call.dtype, device=device)
     lse = call.empty(tokens, heads, dtype=torch.float32, device=device)
     floats = parts * lanes * partial_floats(rows, latent)
     space = dense(call.empty(floats, dtype=torch.float32, device=device))
     results = {
-        "split": Split(lanes, line_limit, rows, space),
+        "split": Split(lanes, line_limit, rows, space, even),
         "out": dense(out),
         "lse": lse,
         "LATENT": latent,
     }
-    if call.mods.bounds is not None:
+    if selected is not None and requests.shard is not None:
+        requests = with_own_keys(launch, requests, call.empty)
+    elif selected is None and call.mods.bounds is not None:
         surveyed = {"requests": requests, "capacity": call.table.capacity, "MODS": call.mods}
         requests = with_spans(launch, survey_requests, requests.size, surveyed, call.empty)
     inputs = {
@@ -84,6 +109,8 @@ def launch_split(
         "PAGE": call.cache.pages.shape[1],
     }
     launch(Launch(kernel, (lanes * across, parts), arguments | inputs | results, options))
+    if even is not None and even[0] % even[2] == 0:
+        return out, lse  # no item was split
     helpers = min(2 * -(-min(rows, call.rows) // 8), 8)
     options = _combine_options(target)
     results["EARLY"] = "launch_pdl" in options

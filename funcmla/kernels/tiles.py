@@ -28,6 +28,17 @@ class Tile(NamedTuple):
         return options
 
 
+class IndexTile(NamedTuple):
+    keys: int
+    columns: int  # of one product: a column is one head of one token
+    steps: int  # products that share a tile of keys
+    warps: int
+    stages: int
+
+    def options(self, target: Target) -> dict[str, int]:
+        return Tile(self.columns, self.keys, self.warps, self.stages).options(target)
+
+
 class Tiles(NamedTuple):
     """For 16-bit queries, up to DeepSeek's widths. Decode takes the first that holds the heads."""
 
@@ -83,6 +94,7 @@ HOPPER_FLOAT8 = (
     Tile(32, 64, 4, 2, per_core=2),
     Tile(64, 128, 8, 2),
 )
+INDEX = IndexTile(64, 128, 2, 4, 3)
 MOST_MASK_BYTES = 2**28  # of prefill's mask, when it is evaluated ahead as bits
 
 
@@ -171,3 +183,22 @@ def prefill_tile(
             break
         tile = _smaller(tile)
     return tile
+
+
+@cache
+def index_tile(target: Target, heads: int, width: int, itemsize: int) -> IndexTile | None:
+    """Returns a tile for these padded sizes, or None if the smallest overflows shared memory."""
+    if target.name == "interpreter":
+        return IndexTile(128, max(64, heads), 2, 4, 1)
+    if itemsize == 4:
+        choices = [IndexTile(16, 16, 1, 4, 1)]
+    elif target.name == "sm_90":
+        choices = [INDEX, IndexTile(64, 64, 1, 4, 2)]
+    else:
+        choices = [IndexTile(64, 128, 1, 4, 2), IndexTile(32, 64, 1, 4, 2)]
+    for tile in choices:
+        tile = tile._replace(columns=max(tile.columns, heads))
+        held = (tile.columns * tile.steps + (tile.stages + 1) * tile.keys) * width * itemsize
+        if held <= target.shared_bytes and tile.columns <= 256:
+            return tile
+    return None

@@ -78,8 +78,14 @@ def slot_sums(split):
 
 
 @triton.jit
-def _first_slot(split, lane):
+def first_slot(split, lane):
     return 2 * (tl.program_id(1) * split.lanes + lane)
+
+
+@triton.jit
+def clear_records(split, lane):
+    tl.store(_record(split, first_slot(split, lane)) + 3, 0)
+    tl.store(_record(split, first_slot(split, lane) + 1) + 3, 0)
 
 
 @triton.jit
@@ -141,8 +147,7 @@ def begin_walk(requests, table, split, lane, probes, ROWS: tl.constexpr, KEYS: t
         passed, at, span = _search(groups, _span(tiles, padded), probes, at, begin)
         request, searched = request + passed, searched + STEP
     group = (begin - at) // span
-    tl.store(_record(split, _first_slot(split, lane)) + 3, 0)
-    tl.store(_record(split, _first_slot(split, lane) + 1) + 3, 0)
+    clear_records(split, lane)
     return Walk(at + group * span, request, group.to(tl.int32), lane, share, total, padded)
 
 
@@ -167,7 +172,7 @@ def next_piece(walk, requests, table, split, ROWS: tl.constexpr, KEYS: tl.conste
     first_tile = tl.maximum(begin, 0).to(tl.int32)
     last_tile = tl.minimum(begin + walk.share, tiles).to(tl.int32)
     count = tl.where(rows > 0, tl.maximum(last_tile - first_tile, 0), 0)
-    slot = _first_slot(split, walk.lane) + (first_tile == 0).to(tl.int32)
+    slot = first_slot(split, walk.lane) + (first_tile == 0).to(tl.int32)
     slot = tl.where(count == tiles, -1, slot)
 
     first_key = (sight.key_from // KEYS + first_tile) * KEYS

@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from funcmla.kernels.device.rows import load_rows, pointers, within
-
 # A format is named by its exponent bias.
 PLAIN = tl.constexpr(0)
 E4M3FN = tl.constexpr(7)
@@ -47,23 +45,3 @@ def quantise(values, FORMAT: tl.constexpr):
     else:
         code = tl.where(values != values, 0x80, tl.where(code == 0, 0, code | sign))
     return code.to(tl.uint8)
-
-
-@triton.jit
-def load_values(pages, rows, live, columns, scale, WIDTH: tl.constexpr, FORMAT: tl.constexpr):
-    """Returns the values of some cache rows, with zeros in place of whatever is not live."""
-    values = load_rows(pages, rows, live, columns, WIDTH)
-    if FORMAT != PLAIN:
-        values = dequantise(values, tl.float32, FORMAT) * load_scale(scale)
-    return values
-
-
-@triton.jit
-def store_values(
-    pages, rows, live, columns, values, scale,
-    WIDTH: tl.constexpr, FORMAT: tl.constexpr, FIRST: tl.constexpr = 0,
-):  # fmt: skip
-    """Writes columns `FIRST + columns` of the live cache rows. Float8 pages must be bytes."""
-    if FORMAT != PLAIN:
-        values = quantise(tl.div_rn(values.to(tl.float32), load_scale(scale)), FORMAT)
-    tl.store(pointers(pages, rows, FIRST + columns), values, within(live, columns, WIDTH))

@@ -1,6 +1,7 @@
 """Writing rows to pages, and reading them back packed."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
@@ -8,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from funcmla.kernels.arguments import Paged, Requests, Table, view
-from funcmla.kernels.device.formats import load_values, store_values
+from funcmla.kernels.device.cache_rows import COLUMNS, load_values, store_packed, store_values
 from funcmla.kernels.device.requests import (
     global_position,
     load_page,
@@ -20,7 +21,6 @@ from funcmla.kernels.device.rows import load_rows, offsets, store_rows
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import INTERPRETER, Target
 
-COLUMNS = tl.constexpr(256)
 OPTIONS = {"num_warps": 4, "num_stages": 1}
 
 
@@ -38,7 +38,8 @@ def _write_part(
 @triton.jit
 def append_rows(
     latent, rope, pages, cache_scale, requests, table, page_size,
-    LATENT: tl.constexpr, ROPE: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr,
+    LATENT: tl.constexpr, ROPE: tl.constexpr, FORMAT: tl.constexpr, PACKING: tl.constexpr,
+    ROWS: tl.constexpr,
 ):  # fmt: skip
     request, first, stop = locate_block(
         requests.query_start,
@@ -61,15 +62,20 @@ def append_rows(
         entries = table.entries + (table.first_row + request).to(tl.int64) * table.stride
         page = tl.load(entries + local // page_size, kept, -1)
         kept &= (page >= 0) & (page < table.pages)
-        rows = offsets(pages, page, local % page_size)
-        _write_part(latent, token, pages, rows, kept, cache_scale, LATENT, 0, FORMAT)
-        _write_part(rope, token, pages, rows, kept, cache_scale, ROPE, LATENT, FORMAT)
+        if PACKING is None:
+            rows = offsets(pages, page, local % page_size)
+            _write_part(latent, token, pages, rows, kept, cache_scale, LATENT, 0, FORMAT)
+            _write_part(rope, token, pages, rows, kept, cache_scale, ROPE, LATENT, FORMAT)
+        else:
+            at = page, local % page_size
+            store_packed((latent, rope), token, pages, at, kept, LATENT, ROPE, PACKING)
 
 
 @triton.jit
 def gather_rows(
     pages, cache_scale, requests, table, key_start, keys, page_size, out, positions,
-    WIDTH: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr,
+    LATENT: tl.constexpr, ROPE: tl.constexpr, FORMAT: tl.constexpr, PACKING: tl.constexpr,
+    ROWS: tl.constexpr,
 ):  # fmt: skip
     request, first, stop = locate_block(
         key_start, requests.size, keys, tl.program_id(0), tl.arange(0, 128), ROWS
@@ -79,17 +85,32 @@ def gather_rows(
         sight = sight_in_table(requests, request, 0, table.capacity)
         key = index - tl.load(key_start + request) + sight.key_from
         real = (index < stop) & (key < sight.key_to)
-        rows = offsets(pages, load_page(table, request, key // page_size, real), key % page_size)
+        at = load_page(table, request, key // page_size, real), key % page_size
         position = tl.where(real, global_position(requests, key + sight.origin), -1)
         tl.store(positions + index, position.to(tl.int64), index < stop)
-        for first_column in tl.static_range(0, WIDTH, COLUMNS):
-            columns = first_column + tl.arange(0, COLUMNS)
-            values = load_values(pages, rows, real, columns, cache_scale, WIDTH, FORMAT)
-            store_rows(out.base, index, index < stop, columns, values, WIDTH)
+        for column in tl.static_range(0, LATENT + ROPE, COLUMNS):
+            values = load_values(
+                pages, at, real, column, cache_scale, LATENT, ROPE, FORMAT, PACKING
+            )
+            columns = column + tl.arange(0, COLUMNS)
+            store_rows(out.base, index, index < stop, columns, values, LATENT + ROPE)
 
 
 def _rows_per_program(target: Target) -> int:
     return 128 if target == INTERPRETER else 16
+
+
+def cache_arguments(cache: Paged, writing: bool = False) -> dict[str, Any]:
+    """Returns the arguments by which a kernel that copies rows is given a cache."""
+    return {
+        "pages": cache.rows(writing),
+        "cache_scale": cache.scale,
+        "page_size": cache.pages.shape[1],
+        "LATENT": cache.latent,
+        "ROPE": cache.rope,
+        "FORMAT": cache.format,
+        "PACKING": cache.packing,
+    }
 
 
 def append(
@@ -104,14 +125,9 @@ def append(
     arguments = {
         "latent": view(new[0]),
         "rope": view(new[1]),
-        "pages": view(cache.pages.view(torch.uint8) if cache.format else cache.pages),
-        "cache_scale": cache.scale,
+        **cache_arguments(cache, writing=True),
         "requests": requests,
         "table": table,
-        "page_size": cache.pages.shape[1],
-        "LATENT": cache.latent,
-        "ROPE": cache.rope,
-        "FORMAT": cache.format,
         "ROWS": rows,
     }
     launch(Launch(append_rows, (requests.tokens // rows + requests.size, 1), arguments, OPTIONS))
@@ -133,17 +149,13 @@ def gather(
     out = empty(keys, width, dtype=dtype or pages.dtype, device=pages.device)
     positions = empty(keys, dtype=torch.int64, device=pages.device)
     arguments = {
-        "pages": view(pages),
-        "cache_scale": cache.scale,
+        **cache_arguments(cache),
         "requests": requests,
         "table": table,
         "key_start": key_start,
         "keys": keys,
-        "page_size": pages.shape[1],
         "out": view(out),
         "positions": positions,
-        "WIDTH": width,
-        "FORMAT": cache.format,
         "ROWS": rows,
     }
     if keys:

@@ -1,5 +1,7 @@
 """Absorbed attention over pages: every head reads the same rows, as keys and as values."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,12 +11,17 @@ from funcmla.kernels.decode_call import Decode, launch_split
 from funcmla.kernels.device.decode_work import (
     begin_walk,
     next_piece,
-    slot_lses,
-    slot_sums,
     walking,
     write_record,
 )
-from funcmla.kernels.device.formats import PLAIN, dequantise, load_scale
+from funcmla.kernels.device.formats import PLAIN, load_scale
+from funcmla.kernels.device.latent_tiles import (
+    KeyTile,
+    Widths,
+    load_queries,
+    score_tile,
+    store_piece,
+)
 from funcmla.kernels.device.mods import (
     clear_keys,
     decode_rows,
@@ -24,13 +31,11 @@ from funcmla.kernels.device.mods import (
     weigh,
 )
 from funcmla.kernels.device.requests import load_page, visible_keys
-from funcmla.kernels.device.rows import load_rows, offsets, store_rows
+from funcmla.kernels.device.rows import offsets
 from funcmla.kernels.device.softmax import FLOOR, softmax_end
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import decode_tile, padded
-
-STREAMED_COLUMNS = tl.constexpr(32)
 
 
 @triton.jit
@@ -41,35 +46,16 @@ def _pages_at(table, piece, at, stop, PAGE: tl.constexpr, KEYS: tl.constexpr):
 
 
 @triton.jit
-def _streamed_scores(
-    scores, q, q_rows, q_live, pages, rows, live,
-    WIDTH: tl.constexpr, FIRST: tl.constexpr, FORMAT: tl.constexpr,
-):  # fmt: skip
-    """Returns `scores` plus the products of queries and keys that are too wide to hold.
-
-    It takes a few columns at a time, and reads the queries again for each tile.
-    """
-    for first in range(0, WIDTH, STREAMED_COLUMNS):
-        columns = first + tl.arange(0, STREAMED_COLUMNS)
-        query = load_rows(q, q_rows, q_live, columns, WIDTH)
-        keys = dequantise(load_rows(pages, rows, live, columns, WIDTH, FIRST), query.dtype, FORMAT)
-        scores = tl.dot(query, keys.T, scores, input_precision="ieee")
-    return scores
-
-
-@triton.jit
 def paged_decode(
     q_latent, q_rope, pages, cache_scale, requests, table, split, out, lse, scale,
-    LATENT: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, FORMAT: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, ROPE_COLUMNS: tl.constexpr,
-    STREAMED: tl.constexpr, STRIDE: tl.constexpr, MODS: tl.constexpr,
+    LATENT: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, WIDTHS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, STRIDE: tl.constexpr, MODS: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = q_latent.base.dtype.element_ty
-    stored_scale = 1.0 if FORMAT == PLAIN else load_scale(cache_scale)
+    stored_scale = 1.0 if WIDTHS.format == PLAIN else load_scale(cache_scale)
     scale *= stored_scale
-    ACROSS: tl.constexpr = (LATENT + COLUMNS - 1) // COLUMNS
-    columns = tl.arange(0, COLUMNS) + tl.program_id(0) % ACROSS * COLUMNS
-    lane = tl.program_id(0) // ACROSS
+    ACROSS: tl.constexpr = (LATENT + WIDTHS.columns - 1) // WIDTHS.columns
+    first_column, lane = tl.program_id(0) % ACROSS * WIDTHS.columns, tl.program_id(0) // ACROSS
     walk = begin_walk(requests, table, split, lane, tl.arange(0, 128), ROWS, KEYS)
     while walking(walk, requests):
         piece, extent, walk = next_piece(walk, requests, table, split, ROWS, KEYS)
@@ -81,16 +67,10 @@ def paged_decode(
             seen = tl.maximum(limit - key_from, 0).to(tl.uint32)
             queries = decode_rows(requests, piece, row[:, None])
             clear_from, clear_to = clear_keys(requests, piece, piece.sight.key_to, MODS)
-            latent_rows, rope_rows = offsets(q_latent, token, head), offsets(q_rope, token, head)
-            if not STREAMED:
-                query = load_rows(q_latent, latent_rows, q_live, columns, LATENT)
-                if ROPE:
-                    query_rope = load_rows(
-                        q_rope, rope_rows, q_live, tl.arange(0, ROPE_COLUMNS), ROPE
-                    )
+            held = load_queries(q_latent, q_rope, token, head, q_live, WIDTHS)
 
             top, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
-            sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+            sums = tl.zeros([ROWS, WIDTHS.columns], tl.float32)
             stop = tl.minimum(piece.first_key + piece.tiles * KEYS, piece.sight.key_to)
             page = _pages_at(table, piece, piece.first_key, stop, PAGE, KEYS)
             # Unless the loop starts at 0, Triton 3.9 loses track of alignment and loads single
@@ -98,7 +78,7 @@ def paged_decode(
             for done in tl.range(0, stop - piece.first_key, KEYS, disable_licm=ROWS > 32):
                 at = piece.first_key + done
                 key = at + tl.arange(0, KEYS)
-                if PAGE % KEYS == 0 and PAGE * STRIDE < 2**31:
+                if WIDTHS.packing is None and PAGE % KEYS == 0 and PAGE * STRIDE < 2**31:
                     # A tile's rows then differ by constants, which take no registers.
                     start = page.to(tl.int64) * pages.strides[0] + at % PAGE * STRIDE
                     tile = View(pages.base + start, pages.strides)
@@ -108,23 +88,10 @@ def paged_decode(
                 # As an unsigned number, a key before the first in range is past the last.
                 in_range = tl.maximum(stop - key_from, 0).to(tl.uint32)
                 live = (tl.arange(0, KEYS) + (at - key_from)).to(tl.uint32) < in_range
+                keys = KeyTile(tile, rows, live, (page, key % PAGE))
                 # The loop carries the next page number, so tile loads never wait for the table.
                 page = _pages_at(table, piece, at + KEYS, stop, PAGE, KEYS)
-                latent = dequantise(load_rows(tile, rows, live, columns, LATENT), dtype, FORMAT)
-                scores = tl.zeros([ROWS, KEYS], tl.float32)
-                if STREAMED:
-                    scores = _streamed_scores(
-                        scores, q_latent, latent_rows, q_live, tile, rows, live, LATENT, 0, FORMAT
-                    )
-                    scores = _streamed_scores(
-                        scores, q_rope, rope_rows, q_live, tile, rows, live, ROPE, LATENT, FORMAT
-                    )
-                else:
-                    if ROPE:
-                        rope = load_rows(tile, rows, live, tl.arange(0, ROPE_COLUMNS), ROPE, LATENT)
-                        rope = dequantise(rope, dtype, FORMAT)
-                        scores = tl.dot(query_rope, rope.T, scores, input_precision="ieee")
-                    scores = tl.dot(query, latent.T, scores, input_precision="ieee")
+                scores, latent = score_tile(held, keys, first_column, dtype, ROWS, WIDTHS)
                 scores = rescored(requests, scores, scale, queries, key[None, :], MODS)
                 if MODS.mask is not None:
                     if (at < clear_from) | (at + KEYS > clear_to):
@@ -138,13 +105,7 @@ def paged_decode(
 
             norm, row_lse = softmax_end(top * remaining_scale(scale, MODS), total)
             result = sums * (norm * stored_scale)[:, None]
-            if piece.slot < 0:
-                store_rows(out.base, row, q_live, columns, result, LATENT)
-                tl.store(lse + row, row_lse, q_live)
-            else:
-                in_slot = piece.slot * ROWS + tl.arange(0, ROWS)
-                store_rows(slot_sums(split), in_slot, q_live, columns, result, LATENT)
-                tl.store(slot_lses(split) + in_slot, row_lse, q_live)
+            store_piece(split, out, lse, piece, first_column, result, row_lse, LATENT)
 
 
 def refusal(call: Decode) -> str | None:
@@ -153,25 +114,24 @@ def refusal(call: Decode) -> str | None:
 
 
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:
+    stride = {"STRIDE": call.cache.pages.stride(1)}
+    return launch_split(launch, target, call, tiled(paged_decode, target, call, stride))
+
+
+def tiled(kernel: Any, target: Target, call: Decode, arguments: dict[str, Any]) -> Launch:
+    """Returns a portable kernel's launch, with the tile that suits the call."""
     cache = call.cache
     widths, itemsize = (cache.latent, cache.rope), call.q_latent.element_size()
     tile = decode_tile(target, call.requests.heads, *widths, itemsize, cache.format > 0)
-    columns = tile.streamed or padded(cache.latent)
-    arguments = {
+    columns = tile.streamed or padded(cache.latent), padded(cache.rope)
+    shared = {
         "q_latent": view(call.q_latent),
         "q_rope": view(call.q_rope),
-        "pages": view(cache.pages),
+        "pages": cache.rows(),
         "cache_scale": cache.scale,
-        "FORMAT": cache.format,
-        "STRIDE": cache.pages.stride(1),
+        "WIDTHS": Widths(*widths, *columns, tile.streamed > 0, cache.format, cache.packing),
         "ROWS": tile.rows,
         "KEYS": tile.keys,
-        "COLUMNS": columns,
-        "ROPE_COLUMNS": padded(cache.rope),
-        "STREAMED": tile.streamed > 0,
     }
-    across = -(-cache.latent // columns)
-    grid = target.cores * tile.per_core, across
-    return launch_split(
-        launch, target, call, Launch(paged_decode, grid, arguments, tile.options(target))
-    )
+    grid = target.cores * tile.per_core, -(-cache.latent // columns[0])
+    return Launch(kernel, grid, shared | arguments, tile.options(target))

@@ -2,18 +2,17 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from funcmla.kernels.arguments import Paged, view
-from funcmla.kernels.device.formats import load_values, store_values
+from funcmla.kernels.device.cache_rows import COLUMNS, load_values, store_packed, store_values
 from funcmla.kernels.device.rows import offsets, pointers, within
+from funcmla.kernels.portable.cache import cache_arguments
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import INTERPRETER, Target
 
-COLUMNS = tl.constexpr(256)
 OPTIONS = {"num_warps": 4, "num_stages": 1}
 
 
@@ -31,26 +30,32 @@ class Owners(NamedTuple):
 @triton.jit
 def write_slots(
     latent, rope, pages, cache_scale, slots, tokens, page_count, page_size,
-    LATENT: tl.constexpr, ROPE: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr,
+    LATENT: tl.constexpr, ROPE: tl.constexpr, FORMAT: tl.constexpr, PACKING: tl.constexpr,
+    ROWS: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     slot = tl.load(slots + token, token < tokens, -1)
     kept = (slot >= 0) & (slot // page_size < page_count)
-    at = pointers(latent, token * latent.strides[0], columns)
-    values = tl.load(at, kept[:, None] & (columns < LATENT)[None, :], 0.0)
-    if ROPE > 0:
-        in_rope = ((columns >= LATENT) & (columns < LATENT + ROPE))[None, :]
-        at = pointers(rope, token * rope.strides[0], columns - LATENT)
-        values = tl.where(in_rope, tl.load(at, kept[:, None] & in_rope, 0.0), values)
-    rows = offsets(pages, slot // page_size, slot % page_size)
-    store_values(pages, rows, kept, columns, values, cache_scale, LATENT + ROPE, FORMAT)
+    if PACKING is None:
+        at = pointers(latent, token * latent.strides[0], columns)
+        values = tl.load(at, kept[:, None] & (columns < LATENT)[None, :], 0.0)
+        if ROPE > 0:
+            in_rope = ((columns >= LATENT) & (columns < LATENT + ROPE))[None, :]
+            at = pointers(rope, token * rope.strides[0], columns - LATENT)
+            values = tl.where(in_rope, tl.load(at, kept[:, None] & in_rope, 0.0), values)
+        rows = offsets(pages, slot // page_size, slot % page_size)
+        store_values(pages, rows, kept, columns, values, cache_scale, LATENT + ROPE, FORMAT)
+    else:
+        place = slot // page_size, slot % page_size
+        store_packed((latent, rope), token, pages, place, kept, LATENT, ROPE, PACKING)
 
 
 @triton.jit
 def read_tokens(
     pages, cache_scale, owners, table, table_stride, table_width, page_count, page_size, out,
-    WIDTH: tl.constexpr, FORMAT: tl.constexpr, ROWS: tl.constexpr,
+    LATENT: tl.constexpr, ROPE: tl.constexpr, FORMAT: tl.constexpr, PACKING: tl.constexpr,
+    ROWS: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -63,10 +68,10 @@ def read_tokens(
     kept &= (position >= 0) & (position // page_size < table_width)
     page = tl.load(table + request * table_stride + position // page_size, kept, -1)
     kept &= (page >= 0) & (page < page_count)
-    rows = offsets(pages, page, position % page_size)
-    values = load_values(pages, rows, kept, columns, cache_scale, WIDTH, FORMAT)
+    place, column = (page, position % page_size), tl.program_id(1) * COLUMNS
+    values = load_values(pages, place, kept, column, cache_scale, LATENT, ROPE, FORMAT, PACKING)
     at = pointers(out, token * out.strides[0], columns)
-    tl.store(at, values.to(out.base.dtype.element_ty), within(kept, columns, WIDTH))
+    tl.store(at, values.to(out.base.dtype.element_ty), within(kept, columns, LATENT + ROPE))
 
 
 def _tiling(target: Target, tokens: int, cache: Paged) -> tuple[int, tuple[int, int]]:
@@ -83,18 +88,14 @@ def write(
     arguments = {
         "latent": view(new[0]),
         "rope": view(new[1]),
-        "pages": view(cache.pages.view(torch.uint8) if cache.format else cache.pages),
-        "cache_scale": cache.scale,
+        **cache_arguments(cache, writing=True),
         "slots": slots.contiguous(),
         "tokens": len(slots),
         "page_count": cache.pages.shape[0],
-        "page_size": cache.pages.shape[1],
-        "LATENT": cache.latent,
-        "ROPE": cache.rope,
-        "FORMAT": cache.format,
         "ROWS": rows,
     }
-    launch(Launch(write_slots, grid, arguments, OPTIONS))
+    # A block's scale depends on all of its columns, so one program packs a whole row.
+    launch(Launch(write_slots, (grid[0], 1) if cache.packing else grid, arguments, OPTIONS))
 
 
 def read(
@@ -104,17 +105,13 @@ def read(
     rows, grid = _tiling(target, owners.tokens, cache)
     table = table if table.stride(1) == 1 else table.contiguous()
     arguments = {
-        "pages": view(cache.pages),
-        "cache_scale": cache.scale,
+        **cache_arguments(cache),
         "owners": owners,
         "table": table,
         "table_stride": table.stride(0),
         "table_width": table.shape[1],
         "page_count": cache.pages.shape[0],
-        "page_size": cache.pages.shape[1],
         "out": view(out),
-        "WIDTH": cache.latent + cache.rope,
-        "FORMAT": cache.format,
         "ROWS": rows,
     }
     launch(Launch(read_tokens, grid, arguments, OPTIONS))

@@ -35,6 +35,7 @@ def _fixes() -> list[tuple[Any, str, Any]]:
         (builder, "create_dot", _float32_dot(builder.create_dot)),
         (builder, "binary_op", _boolean_comparisons(builder.binary_op)),
         (tl.constexpr, "__rmod__", lambda self, other: other % self.value),
+        (tl.constexpr, "__rlshift__", lambda self, other: other << self.value),
         (interpreter, "_patch_lang", _patch_once(interpreter._patch_lang)),
     ]
 
