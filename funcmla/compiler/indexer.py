@@ -1,6 +1,8 @@
 """The indexer, which chooses each token's keys for sparse attention."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,16 +12,23 @@ from torch import Tensor
 from funcmla.compiler.backends import check_backend, within
 from funcmla.compiler.lowered import Lowered
 from funcmla.compiler.recorder import lower
+from funcmla.compiler.rehearsal import rehearse_indexer
+from funcmla.compiler.warm_up import check_options, compile_all
 from funcmla.core import checks, custom_ops, expression_names
-from funcmla.core.batch import Batch
+from funcmla.core.batch import UNSHARDED, Batch, host_batch
 from funcmla.core.cache import Cache, detached
 from funcmla.core.expression import spell
 from funcmla.core.groups import Group, as_group, check_rank
 from funcmla.core.indexing import IndexCall, Selection, checked_index_call
+from funcmla.core.limits import Limits
 from funcmla.core.paging import check_fits
 from funcmla.core.primitives import ACTIVE, Primitives
 from funcmla.core.selection import check_k
+from funcmla.core.shard import Shard
 from funcmla.core.torch_modes import outside_the_graph, without_autocast
+
+# Long enough to need the kernel that merges passes over the keys.
+_USUAL_LIMITS = Limits(tokens=64, requests=4, seq_len=2**21)
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,6 +100,22 @@ class Indexer:
     ) -> Lowered:
         """The steps that this call would take, without running them, as `jit(f).lower` gives."""
         return lower(self, _checked(q, cache, batch, gates))
+
+    def warm_up(
+        self,
+        q: Float[Tensor, "tokens heads width"],
+        cache: Cache,
+        gates: Float[Tensor, "tokens heads"],
+        limits: Limits = _USUAL_LIMITS,
+        *,
+        shard: Shard = UNSHARDED,
+        log: Callable[[str], object] = print,
+    ) -> tuple[str, ...]:
+        """Compiles every kernel that this indexer can need, as `fm.warm_up` does for attention."""
+        check_options(limits, shard, log)
+        empty = [x[:0] if isinstance(x, Tensor) and x.ndim else x for x in (q, gates)]
+        example = _checked(empty[0], cache, host_batch([], [], []), empty[1])
+        return compile_all(partial(rehearse_indexer, self, example, limits, shard), log)
 
     def __repr__(self) -> str:
         backend = None if self.backend == "auto" else self.backend

@@ -82,9 +82,9 @@ def index_of_ranges(q: Tensor, gates: Tensor, found: KeyRanges, target: Target) 
     return Index(q, gates, keys, Table(entries, entries.stride(0), 0, pages, reach))
 
 
-def selected(positions: Tensor, peaks: Tensor | None) -> Selected:
+def selected(positions: Tensor) -> Selected:
     entries = positions if positions.stride(1) == 1 else positions.contiguous()
-    return Selected(entries, entries.stride(0), entries.shape[1], peaks)
+    return Selected(entries, entries.stride(0), entries.shape[1])
 
 
 def as_stored(cache: Cache) -> Paged:

@@ -267,7 +267,8 @@ class KernelPrimitives(Fallback):
         if batch.selected is not None:
             if not batch.selected.shape[1]:
                 return None
-            requests = requests._replace(selected=kernel_arguments.selected(batch.selected, peaks))
+            selected = kernel_arguments.selected(batch.selected)
+            requests = requests._replace(selected=selected, peaks=peaks)
             kind, rows = Sparse, heads
         return kind(
             *q,

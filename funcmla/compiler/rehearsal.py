@@ -14,10 +14,12 @@ from funcmla.compiler.jit import Jit
 from funcmla.compiler.recorder import Recorder, Tape
 from funcmla.core.batch import Batch, device_batch, host_batch, on_host, token_count
 from funcmla.core.cache import Cache, with_pages
-from funcmla.core.call import checked_call
+from funcmla.core.call import checked_call, checked_rows
 from funcmla.core.expression import Expression
+from funcmla.core.indexing import E4M3, IndexCall, checked_index_call
 from funcmla.core.limits import Limits
 from funcmla.core.primitives import TORCH
+from funcmla.core.selection import select
 from funcmla.core.shard import Shard
 from funcmla.core.weights import Weights
 from funcmla.transforms.route import Route, Rule
@@ -42,17 +44,22 @@ def rehearse(
     weights: Weights | None,
     limits: Limits,
     shard: Shard,
+    selected: int | None = None,
 ) -> Tape:
-    """Returns the steps of `f` and of `append`, for queries that are laid out like `q`."""
+    """Returns the steps of `f` and of `append`, for queries that are laid out like `q`.
+
+    With `selected`, each token has a list of that many keys.
+    """
     tape = _Tape(q[0].device, None)
     q, cache, weights = on_meta((q, cache, weights))
-    # An engine's cache may have no pages yet, and decode over none would launch nothing.
-    cache = with_pages(cache, _with_length(cache.pages, max(len(cache.pages), 1)))
+    cache = _with_a_page(cache)
     ops, widths = Recorder(tape, TORCH), [cache.latent_dim, cache.rope_dim]
     chosen = ops.using(f.backend, *q, cache.pages)
     routed = [f] if weights is None else dict.fromkeys(_with_rule(f, rule) for rule in _RULES)
     for g, batch in product(routed, _batches(limits, shard, cache.page_size)):
         tokens = token_count(batch)
+        if selected is not None:
+            batch = select(batch, q[0].new_empty((tokens, selected), dtype=torch.int32))
         queries = tuple(_with_length(part, tokens) for part in q)
         rows = q[0].new_empty(tokens, sum(widths)).split(widths, -1)
         call = checked_call(queries, cache, batch, weights, None, rows)  # type: ignore[arg-type]
@@ -67,6 +74,30 @@ def rehearse(
                 raise
         chosen.append(cache, batch, *rows)
     return tape
+
+
+def rehearse_indexer(index: Any, example: IndexCall, limits: Limits, shard: Shard) -> Tape:
+    """Returns the steps of an indexer and of `append`, for arguments laid out like these."""
+    tape = _Tape(example.device, None)
+    q, gates, cache = on_meta((example.q, example.gates, example.cache))
+    ops, cache = Recorder(tape, TORCH), _with_a_page(cache)
+    chosen = ops.using(index.backend, q, cache.pages)
+    if isinstance(chosen.inner, InTorch):
+        return tape
+    # Queries in float8 do not tell the dtype of the keys that are appended.
+    dtype = torch.bfloat16 if q.dtype == E4M3 else q.dtype
+    dtype = dtype if cache.quantized else cache.pages.dtype
+    for batch in _batches(limits, shard, cache.page_size):
+        queries, own_gates = (_with_length(x, token_count(batch)) for x in (q, gates))
+        index.evaluate(ops, checked_index_call(queries, cache, batch, own_gates))
+        keys = q.new_empty((len(queries), cache.latent_dim), dtype=dtype)
+        chosen.append(cache, batch, *checked_rows(keys, cache, batch))
+    return tape
+
+
+def _with_a_page(cache: Cache) -> Cache:
+    """An engine's cache may have no pages yet, and a call over none would launch nothing."""
+    return with_pages(cache, _with_length(cache.pages, max(len(cache.pages), 1)))
 
 
 def _with_length(part: Tensor, length: int) -> Tensor:

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcmla.compiler.jit import Jit
+from funcmla.compiler.recorder import Tape
 from funcmla.compiler.rehearsal import rehearse
 from funcmla.core import checks
 from funcmla.core.batch import UNSHARDED, host_batch
@@ -26,6 +28,7 @@ def warm_up(
     weights: Weights | None,
     limits: Limits,
     *,
+    selected: int | None = None,
     shard: Shard = UNSHARDED,
     log: Callable[[str], object] = print,
 ) -> tuple[str, ...]:
@@ -33,23 +36,34 @@ def warm_up(
 
     `q`, `cache` and `weights` are laid out as in real calls, with any number of tokens and pages.
     None is read or written, and no rank waits for another. `log` is told of any compiling.
+    With `selected=k`, the kernels are those for batches that `select` k keys for each token.
     """
     if not isinstance(f, Jit):
         raise TypeError(f"f must come from jit or mla, or it launches no kernel; got {f!r}")
+    check_options(limits, shard, log)
+    k = None if selected is None else checks.integer("selected", selected, 1)
+    example = checked_call(_without_tokens(q), cache, host_batch([], [], []), weights)
+    return compile_all(partial(rehearse, f, example.q, cache, weights, limits, shard, k), log)
+
+
+def check_options(limits: Limits, shard: Shard, log: Callable[[str], object]) -> None:
     checks.instance("limits", limits, Limits)
     checks.instance("shard", shard, Shard)
     if not callable(log):
         raise TypeError(f"log must be a function of one string, such as print; got {log!r}")
-    example = checked_call(_without_tokens(q), cache, host_batch([], [], []), weights)
-    started, device = time.perf_counter(), example.device
+
+
+def compile_all(plan: Callable[[], Tape], log: Callable[[str], object]) -> tuple[str, ...]:
+    """Compiles every launch of a rehearsal, and returns the kernels' names."""
+    started = time.perf_counter()
     # After a kernel has failed to build, the call is planned again with its fallback.
     while True:
-        tape = rehearse(f, example.q, cache, weights, limits, shard)
+        tape = plan()
         found = {launch.variant: launch for step in tape.steps for launch in step.launches}
-        if not found or device.type != "cuda":
-            log(f"funcmla has no kernel to compile on {device}: {'; '.join(tape.reasons)}")
+        if not found or tape.device.type != "cuda":
+            log(f"funcmla has no kernel to compile on {tape.device}: {'; '.join(tape.reasons)}")
             return ()
-        if _compile([*found.values()], device.index, log, started):
+        if _compile([*found.values()], tape.device.index, log, started):
             return _names(found.values())
 
 

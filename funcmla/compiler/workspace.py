@@ -7,7 +7,7 @@ import torch
 from funcmla.compiler.jit import Jit
 from funcmla.core import checks
 from funcmla.core.attention import Attention
-from funcmla.core.cache import Cache
+from funcmla.core.cache import Cache, stored_width
 from funcmla.core.limits import Limits
 from funcmla.core.weights import Weights
 from funcmla.kernels.targets import TARGETS, target_of
@@ -31,11 +31,14 @@ class _Options(NamedTuple):
     sharded_heads: bool
 
 
-def workspace_bound(mla: Jit, cache: Cache, weights: Weights, limits: Limits) -> int:
+def workspace_bound(
+    mla: Jit, cache: Cache, weights: Weights, limits: Limits, *, selected: int = 0
+) -> int:
     """The bytes that no call to `mla` exceeds in kernels, for any `host_batch` within `limits`.
 
     `mla` must come from `fm.mla`. The bound includes the result, and the batch's plans. Only the
     shapes and dtypes of `cache` and `weights` are read, so the cache may have no pages.
+    `selected` is the most keys that a batch will `select` for each token.
 
     >>> import funcmla as fm
     >>> _, cache, _, weights = fm.testing.Case(query_lens=(1,), seq_lens=(9,)).inputs()
@@ -54,7 +57,10 @@ def workspace_bound(mla: Jit, cache: Cache, weights: Weights, limits: Limits) ->
     new_rows = limits.tokens * (cache.latent_dim + cache.rope_dim) * size
     joining = 3 * rows * (value * size + FLOAT32)
     forms = (form(options, cache, weights, limits, rows) for form in (_absorbed, _expanded))
-    return queries + new_rows + max(joining, *forms) + _plans(options, cache, limits) + SPARE
+    # The lists may be copied for their layout, and again to pack a rank's own keys.
+    lists = 2 * limits.tokens * checks.integer("selected", selected) * FLOAT32
+    held = queries + new_rows + lists + _plans(options, cache, limits)
+    return held + max(joining, *forms) + SPARE
 
 
 def _options_of(mla: object) -> _Options:
@@ -120,7 +126,7 @@ def _expanded(options: _Options, cache: Cache, weights: Weights, limits: Limits,
     each_key = width * size + INDEX + expansion
     if options.world:
         # This chunk's stored rows and the next one's, as sent and as received.
-        each_key += 2 * 2 * (width * cache.pages.itemsize + INDEX)
+        each_key += 2 * 2 * (stored_width(cache) * cache.pages.itemsize + INDEX)
     states = rows * (value * FLOAT32 + value * size + 2 * FLOAT32)
     mask_bits = min((limits.tokens + 128) * (keys // 8 + 32), MOST_MASK_BYTES)
     spans = 4 * FLOAT32 * (limits.tokens + limits.requests)

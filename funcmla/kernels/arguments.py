@@ -42,12 +42,11 @@ class ModInputs(NamedTuple):
 
 
 class Selected(NamedTuple):
-    """Each token's list of `k` global positions, and where its heads' top scores go, if wanted."""
+    """Each token's list of `k` global positions."""
 
     positions: Tensor
     stride: int
     k: int
-    peaks: Tensor | None
 
 
 class Requests(NamedTuple):
@@ -73,6 +72,7 @@ class Requests(NamedTuple):
     spans: Tensor | None = None
     stencil: tuple[Tensor, int] | None = None  # int32 [tokens, width], and that width
     selected: Selected | None = None
+    peaks: Tensor | None = None  # under a selection, receives each row's greatest score
 
 
 class Table(NamedTuple):

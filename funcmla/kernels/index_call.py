@@ -67,7 +67,7 @@ def _scoring(target: Target, call: Index) -> tuple[Operands, dict[str, Any], dic
     assert tile is not None
     q = call.q.view(torch.uint8) if call.q.dtype == _E4M3 and not target.converts(_E4M3) else call.q
     name = "float8e4nv" if dtype == _E4M3 else str(dtype).removeprefix("torch.")
-    block = width if scales is None else width // scales.shape[2]
+    block = 0 if scales is None else width // scales.shape[2]
     sizes = heads, padded(heads), width, padded(width), tile.columns // padded(heads), tile.steps
     shape = Shape(*sizes, keys.shape[1], code, block, name)
     by_block = None if scales is None else view(scales)

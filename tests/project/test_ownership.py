@@ -70,8 +70,14 @@ def test_a_copy_of_a_cache_keeps_every_other_field():
     cache = fm.Cache(pages, latent_dim=2, rope_dim=1, scale=0.5)
     copied = with_pages(cache, torch.zeros(4, 2, 3, dtype=torch.uint8))
     assert (copied.pages.dtype, len(copied.pages)) == (pages.dtype, 4)
+    spec = fm.BlockScaled(4)
+    packed = fm.Cache(
+        torch.zeros(1, 2, 8, dtype=torch.uint8), latent_dim=4, rope_dim=0, format=spec
+    )
     for field in fields(cache)[1:]:
-        assert getattr(copied, field.name) == getattr(cache, field.name) != field.default
+        given = packed if field.name == "format" else cache
+        copied = with_pages(given, given.pages.view(torch.uint8).clone())
+        assert getattr(copied, field.name) == getattr(given, field.name) != field.default
 
 
 def test_the_recorder_overrides_each_primitive():

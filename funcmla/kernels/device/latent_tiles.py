@@ -56,16 +56,17 @@ def _load_keys(
     WIDTHS: tl.constexpr,
 ):  # fmt: skip
     """Returns `COUNT` columns of a tile's latents or of its rope keys, from `first` on."""
+    PACKING: tl.constexpr = WIDTHS.packing
     pages, rows, live, at = tile
     columns = first + tl.arange(0, COUNT)
-    if WIDTHS.packing is None:
+    if PACKING is None:
         WIDTH: tl.constexpr = WIDTHS.rope if OF_ROPE else WIDTHS.latent
         stored = load_rows(pages, rows, live, columns, WIDTH, WIDTHS.latent if OF_ROPE else 0)
         return dequantise(stored, dtype, WIDTHS.format)
     elif OF_ROPE:
-        return load_packed_rope(pages, at, live, columns, WIDTHS.rope, WIDTHS.packing).to(dtype)
+        return load_packed_rope(pages, at, live, columns, WIDTHS.rope, PACKING).to(dtype)
     else:
-        latent = load_packed_latent(pages, at, live, first, COUNT, WIDTHS.latent, WIDTHS.packing)
+        latent = load_packed_latent(pages, at, live, first, COUNT, WIDTHS.latent, PACKING)
         return latent.to(dtype)
 
 

@@ -16,6 +16,12 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr = 1):
 
 
 @gluon.jit
+def entry(ring, n):
+    """Returns the buffer or the barrier that a ring's n-th use takes."""
+    return ring.index(n % ring.shape[0])
+
+
+@gluon.jit
 def wait_for(ring, n, wanted=True):
     """Waits for the n-th use of a ring of barriers."""
     mbarrier.wait(ring.index(n % ring.shape[0]), n // ring.shape[0] & 1, wanted)

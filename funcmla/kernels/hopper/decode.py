@@ -11,6 +11,7 @@ three times that once keys are loading. So everything outside the loops is kept 
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -20,17 +21,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from funcmla.kernels.arguments import view
 from funcmla.kernels.decode_call import Decode, launch_split
 from funcmla.kernels.device.decode_work import begin_walk, slot_lses, slot_sums
 from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored
 from funcmla.kernels.device.requests import visible_keys
-from funcmla.kernels.hopper.barriers import signal, wait_for
+from funcmla.kernels.device.selected_work import begin_lists
+from funcmla.kernels.generated import PLAIN_ATTENTION
+from funcmla.kernels.hopper.barriers import entry, signal, wait_for
 from funcmla.kernels.hopper.compat import barrier
 from funcmla.kernels.hopper.copies import prefetch_integers, store_sums
 from funcmla.kernels.hopper.decode_limits import loads_by_tma, shared_refusal
 from funcmla.kernels.hopper.decode_loader import (
-    HALVES,
     KEYS,
     TILES,
     allocate,
@@ -48,13 +49,26 @@ from funcmla.kernels.hopper.layouts import (
     keys_from,
     threads,
 )
+from funcmla.kernels.hopper.row_loader import (
+    Buffers,
+    allocate_listed,
+    allocate_staging,
+    load_by_row,
+)
 from funcmla.kernels.hopper.softmax import no_keys, settled, weigh
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 
 
 @gluon.jit
-def _scores(shared, q_left, tile, pieces, ROPE: gl.constexpr, COPIED: gl.constexpr):
+def _add_rope_scores(scores, shared, q_rope, tile):
+    keys = shared.ropes.index(tile % TILES).permute((1, 0))
+    return warpgroup_mma(q_rope, keys, scores, is_async=True)
+
+
+@gluon.jit
+def _scores(shared, listed, q_left, tile, pieces, ROPE: gl.constexpr, COPIED: gl.constexpr):
+    """Returns a tile's scores, with -inf for the entries of a selection that are skipped."""
     left = 2 * tile + pieces + 1
     # The index is 0. As a constant, Triton 3.9 would keep 20 operand descriptors in registers.
     q_right, q_rope = shared.right_queries.index(tile >> 31), shared.rope_queries.index(tile >> 31)
@@ -62,19 +76,28 @@ def _scores(shared, q_left, tile, pieces, ROPE: gl.constexpr, COPIED: gl.constex
     wait_for(shared.loaded, left)
     if COPIED:
         fence_async_shared()
-    keys = shared.halves.index(left % HALVES).permute((1, 0))
+    keys = entry(shared.halves, left).permute((1, 0))
     scores = warpgroup_mma(q_left, keys, scores, use_acc=False, is_async=True)
     wait_for(shared.queries_loaded, pieces)
-    if ROPE:
-        keys = shared.ropes.index(tile % TILES).permute((1, 0))
-        scores = warpgroup_mma(q_rope, keys, scores, is_async=True)
+    if ROPE and not COPIED:
+        scores = _add_rope_scores(scores, shared, q_rope, tile)
     wait_for(shared.loaded, left + 1)
     if COPIED:
         fence_async_shared()
-    keys = shared.halves.index((left + 1) % HALVES).permute((1, 0))
+        if ROPE:
+            scores = _add_rope_scores(scores, shared, q_rope, tile)
+    keys = entry(shared.halves, left + 1).permute((1, 0))
     scores = warpgroup_mma(q_right, keys, scores, is_async=True)
     signal(shared.issued, tile)
-    return warpgroup_mma_wait(0, deps=[scores])
+    if listed is not None:
+        in_each_warp: gl.constexpr = each_column(gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
+        all_listed = gl.min(entry(listed, tile).load(in_each_warp).to(gl.int32), 0)
+    scores = warpgroup_mma_wait(0, deps=[scores])
+    if listed is not None:
+        if all_listed == 0:
+            real = entry(listed, tile).load(each_column(accumulator(KEYS)))[None, :] != 0
+            scores = gl.where(real, scores, -float("inf"))
+    return scores
 
 
 @gluon.jit
@@ -90,6 +113,7 @@ def _hide(scores, requests, piece, queries, at, MODS: gl.constexpr):
 @gluon.jit
 def _score(
     shared,
+    listed,
     requests,
     split,
     lse,
@@ -107,16 +131,17 @@ def _score(
         queries = decode_rows(requests, piece, (piece.first_row + gl.arange(0, 64, rows))[:, None])
         half = 2 * tile + pieces
         wait_for(shared.loaded, half)
-        left = shared.halves.index(half % HALVES).load(gl.DotOperandLayout(0, accumulator(KEYS), 2))
+        left = entry(shared.halves, half).load(gl.DotOperandLayout(0, accumulator(KEYS), 2))
         fence_async_shared()
         signal(shared.freed, half)
 
         top, total = no_keys(scale, accumulator(KEYS), MODS)
         for at in range(piece.first_key, piece.first_key + piece.tiles * KEYS, KEYS):
-            scores = _scores(shared, left, tile, pieces, ROPE, COPIED)
+            scores = _scores(shared, listed, left, tile, pieces, ROPE, COPIED)
             scores = rescored(requests, scores, scale, queries, keys_from(at, scores), MODS)
-            if (at + KEYS > clear_to) | (at < clear_from):
-                scores = _hide(scores, requests, piece, queries, at, MODS)
+            if listed is None:
+                if (at + KEYS > clear_to) | (at < clear_from):
+                    scores = _hide(scores, requests, piece, queries, at, MODS)
             weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
             barrier()  # every warp has read the rope keys that the weights replace
             shared.ropes.index(tile % TILES).store(weights.to(shared.ropes.dtype))
@@ -131,6 +156,9 @@ def _score(
         row = gl.arange(0, 64, rows)
         lses = lse + piece.first_row if piece.slot < 0 else slot_lses(split) + piece.slot * 64
         gl.store(lses + row, row_lse, row < piece.rows)
+        if listed is not None and requests.peaks is not None:
+            peaks = requests.peaks + piece.first_row + row
+            gl.atomic_max(peaks, top * scale, (row < piece.rows) & (norm != 0), "relaxed")
         pieces += 1
         piece = announced(shared, pieces)
 
@@ -155,7 +183,15 @@ def _clear_rows(values, count):
 
 
 @gluon.jit
-def _sum(shared, split, out, ROW_BYTES: gl.constexpr, SIDE: gl.constexpr, MODS: gl.constexpr):
+def _sum(
+    shared,
+    split,
+    out,
+    ROW_BYTES: gl.constexpr,
+    SIDE: gl.constexpr,
+    MODS: gl.constexpr,
+    HOLD: gl.constexpr,
+):
     """Accumulates and stores one half of the output's columns, for every piece.
 
     It holds that half as two quarters: with four groups, no instruction may name 128 registers.
@@ -170,7 +206,7 @@ def _sum(shared, split, out, ROW_BYTES: gl.constexpr, SIDE: gl.constexpr, MODS: 
             piece = announced(shared, pieces)
             if piece.first_key < piece.sight.key_from:
                 wait_for(shared.scored, first)
-                values = shared.halves.index((2 * first + pieces + 1 + SIDE) % HALVES)
+                values = entry(shared.halves, 2 * first + pieces + 1 + SIDE)
                 _clear_rows(values, piece.sight.key_from - piece.first_key)
         low = gl.zeros([64, WIDTH], gl.float32, layout)
         high = gl.zeros([64, WIDTH], gl.float32, layout)
@@ -178,12 +214,14 @@ def _sum(shared, split, out, ROW_BYTES: gl.constexpr, SIDE: gl.constexpr, MODS: 
         gl.assume(stop > first)
         for i in range(first, stop):
             half = 2 * i + pieces + 1 + SIDE
-            weights, values = shared.ropes.index(i % TILES), shared.halves.index(half % HALVES)
+            weights, values = shared.ropes.index(i % TILES), entry(shared.halves, half)
             wait_for(shared.scored, i)
             shrink = shared.shrinks.index(i % TILES).load(each_row(layout))[:, None]
             low, high = low * shrink, high * shrink
             # Held back, the sums keep the tensor cores busy during the next tile's softmax.
             held = True if SIDE == 1 else holds_both_halves(split, ROW_BYTES)
+            if HOLD >= 0:
+                held = SIDE + HOLD >= 2
             wait_for(shared.issued, i + 1, (i + 1 < stop) & held)
             low = warpgroup_mma(weights, values.slice(0, WIDTH, 1), low, is_async=True)
             high = warpgroup_mma(weights, values.slice(WIDTH, WIDTH, 1), high, is_async=True)
@@ -206,32 +244,69 @@ def _sum(shared, split, out, ROW_BYTES: gl.constexpr, SIDE: gl.constexpr, MODS: 
 def paged_decode(
     q_latent, q_rope, pages, latent_keys, rope_keys, requests, table, split, out, lse, scale,
     LATENT: gl.constexpr, ROPE: gl.constexpr, PAGE: gl.constexpr, ROW_BYTES: gl.constexpr,
-    ROWS: gl.constexpr, MODS: gl.constexpr,
+    ROWS: gl.constexpr, KEYS: gl.constexpr, PACKING: gl.constexpr, MODS: gl.constexpr, HOLD: gl.constexpr, REGS: gl.constexpr,
 ):  # fmt: skip
     COPIED: gl.constexpr = latent_keys is None
     prefetch_integers(requests.query_start, requests.size + 1)
     prefetch_integers(requests.key_to, requests.size)
-    shared = allocate(q_latent.dtype, LATENT)
+    # The staging buffer for packed rows takes the place of a half tile.
+    shared = allocate(q_latent.dtype, LATENT, 5 if PACKING is None else 4)
+    buffers = Buffers(
+        None if requests.selected is None else allocate_listed(),
+        None if PACKING is None else allocate_staging(),
+    )
     fence_async_shared()
-    walk = begin_walk(requests, table, split, gl.program_id(0), threads(), ROWS, KEYS)
-    gl.warp_specialize(
-        [
-            (_score, (shared, requests, split, lse, scale, ROPE, COPIED, MODS)),
-            (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(0), MODS)),
-            (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(1), MODS)),
-            (load, (
-                shared, (q_latent, q_rope), (pages, latent_keys, rope_keys), requests, table,
-                split, walk, PAGE, ROPE, ROW_BYTES,
-            )),
-        ],
-        [4, 4, 4 if COPIED else 1],
-        [160, 160, 24],
-    )  # fmt: skip
+    if requests.selected is None:
+        walk = begin_walk(requests, table, split, gl.program_id(0), threads(), ROWS, KEYS)
+    else:
+        walk = begin_lists(split, gl.program_id(0))
+    queries = q_latent, q_rope
+    if COPIED:
+        gl.warp_specialize(
+            [
+                (_score, (shared, buffers.listed, requests, split, lse, scale, ROPE, COPIED, MODS)),
+                (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(0), MODS, HOLD)),
+                (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(1), MODS, HOLD)),
+                (load_by_row, (
+                    shared, buffers, queries, pages, requests, table, split, walk,
+                    PAGE, ROPE, PACKING,
+                )),
+            ],
+            [4, 4, 4],
+            [REGS // 1000, REGS // 1000, REGS % 1000],
+        )  # fmt: skip
+    else:
+        gl.warp_specialize(
+            [
+                (_score, (shared, buffers.listed, requests, split, lse, scale, ROPE, COPIED, MODS)),
+                (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(0), MODS, HOLD)),
+                (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(1), MODS, HOLD)),
+                (load, (
+                    shared, queries, (pages, latent_keys, rope_keys), requests, table, split, walk,
+                    PAGE, ROW_BYTES,
+                )),
+            ],
+            [4, 4, 1],
+            [160, 160, 24],
+        )  # fmt: skip
+
+
+TUNE = {"HOLD": -1, "REGS": 160040}
 
 
 def refusal(call: Decode) -> str | None:
     """Returns why this kernel cannot take the call, if it cannot."""
-    return shared_refusal(call) or ("the cache is float8" if call.cache.format else None)
+    cache, packing = call.cache, call.cache.packing
+    if call.requests.selected and call.mods is not PLAIN_ATTENTION:
+        return "it takes no mods with a selection"
+    if cache.pages.shape[:2].numel() >= 2**31 and not loads_by_tma(call):
+        return "the cache has 2**31 rows or more"
+    if packing is None:
+        return shared_refusal(call) or ("the cache is float8" if cache.format else None)
+    usual = cache.latent, packing.block, packing.scales_at, call.q_latent.dtype
+    if usual != (512, 128, 512, torch.bfloat16):
+        return "it unpacks only rows with 512 latents in blocks of 128, for bfloat16 queries"
+    return shared_refusal(call)
 
 
 def _describe_queries(q: Tensor, columns: int) -> Any:
@@ -248,13 +323,17 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
     arguments = {
         "q_latent": _describe_queries(call.q_latent, latent // 2),
         "q_rope": _describe_queries(call.q_rope, 64),
-        "pages": view(pages),
+        "pages": call.cache.rows(),
         "latent_keys": None,
         "rope_keys": None,
-        "ROW_BYTES": width * pages.itemsize if pages.stride(1) == width else 0,
+        "ROW_BYTES": 0,
+        "PACKING": call.cache.packing,
+        **TUNE,
         "ROWS": 64,
+        "KEYS": KEYS.value,
     }
     if loads_by_tma(call):
+        arguments["ROW_BYTES"] = width * pages.itemsize if pages.stride(1) == width else 0
         box = math.gcd(pages.shape[1], KEYS.value)
         arguments["latent_keys"] = describe(pages, 1, box, latent // 2, 0, latent)
         arguments["rope_keys"] = describe(pages, 1, box, 64, latent, call.cache.rope)

@@ -306,6 +306,8 @@ def float8_decode(
 
 def refusal(call: Decode) -> str | None:
     """Returns why this kernel cannot take the call, if it cannot."""
+    if call.cache.packing:
+        return "the cache is packed"
     return shared_refusal(call) or (None if call.cache.format else "the cache is not float8")
 
 

@@ -12,8 +12,6 @@ def shared_refusal(call: Decode) -> str | None:
     pages, latent, rope = call.cache.pages, call.cache.latent, call.cache.rope
     if call.q_latent.dtype not in (torch.bfloat16, torch.float16):
         return "the queries are not bfloat16 or float16"
-    if call.cache.packing or call.requests.selected:
-        return "the cache is packed, or the batch has a selection"
     if call.cache.format and pages.dtype != torch.float8_e4m3fn:
         return "the cache's float8 is not e4m3fn"
     if latent not in (256, 512) or rope not in (0, 16, 32, 48, 64):
@@ -25,4 +23,5 @@ def shared_refusal(call: Decode) -> str | None:
 
 def loads_by_tma(call: Decode) -> bool:
     pages = call.cache.pages
-    return not call.cache.format and pages.shape[1] % 16 == 0 and describable(pages)
+    by_row = call.cache.format or call.requests.selected
+    return not by_row and pages.shape[1] % 16 == 0 and describable(pages)

@@ -1,24 +1,22 @@
-"""The part of Hopper decode that walks the work and loads, and what it shares with the rest."""
+"""Hopper decode's loader, which walks the work and reads by TMA, and the buffers that it fills."""
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from funcmla.kernels.device.decode_work import Piece, next_piece, walking, write_record
 from funcmla.kernels.device.requests import Sight, clamp, load_page
 from funcmla.kernels.device.rows import offsets
-from funcmla.kernels.hopper.barriers import barriers, wait_until_free
-from funcmla.kernels.hopper.copies import copy_rows, prefetch_bytes, signal_copied
+from funcmla.kernels.hopper.barriers import barriers, entry, wait_until_free
+from funcmla.kernels.hopper.copies import prefetch_bytes
 from funcmla.kernels.hopper.descriptors import load_tile
-from funcmla.kernels.hopper.layouts import TILE, VECTOR, coalesced, each_row, threads
+from funcmla.kernels.hopper.layouts import TILE, VECTOR, threads
 from funcmla.kernels.hopper.mailbox import allocate_notes, read_note, write_note
 
 ROWS = gl.constexpr(64)
 KEYS = gl.constexpr(64)
-HALVES = gl.constexpr(5)
 # The loader is never more than three tiles or three notes ahead of the sums. So rings of these
 # depths, for what is passed once a tile or once a piece, need no barrier to free them.
 TILES = gl.constexpr(3)
@@ -47,7 +45,7 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def allocate(dtype: gl.constexpr, LATENT: gl.constexpr):
+def allocate(dtype: gl.constexpr, LATENT: gl.constexpr, HALVES: gl.constexpr):
     return Shared(
         gl.allocate_shared_memory(dtype, [HALVES, KEYS, LATENT // 2], TILE),
         barriers(HALVES),
@@ -77,7 +75,7 @@ def holds_both_halves(split, ROW_BYTES: gl.constexpr):
 
 
 @gluon.jit
-def _announce(shared, n, piece):
+def announce(shared, n, piece):
     fields = (piece.request, piece.first_row, piece.rows, piece.first_key, piece.tiles, piece.slot)
     fields += (piece.sight.shift, piece.sight.origin, piece.sight.key_from, piece.sight.key_to)
     write_note(shared.notes, n, fields)
@@ -91,15 +89,15 @@ def announced(shared, n):
 
 
 @gluon.jit
-def _load_left_queries(shared, queries, piece, half):
+def load_left_queries(shared, queries, piece, half):
     wait_until_free(shared.freed, half)
-    loaded, into = shared.loaded.index(half % HALVES), shared.halves.index(half % HALVES)
+    loaded, into = entry(shared.loaded, half), entry(shared.halves, half)
     mbarrier.expect(loaded, ROWS * into.shape[1] * 2)
     load_tile(queries[0], 0, piece.first_row, piece.rows, 0, loaded, into)
 
 
 @gluon.jit
-def _load_other_queries(shared, queries, piece, tile):
+def load_other_queries(shared, queries, piece, tile):
     latent, rope = queries
     HALF: gl.constexpr = shared.halves.shape[2]
     wait_until_free(shared.scored, tile + TILES - 1)  # the tile before has been scored
@@ -123,35 +121,15 @@ def _load_boxes(shared, keys, table, piece, at, tile, left, PAGE: gl.constexpr):
     for side in gl.static_range(2):
         half = left + side
         wait_until_free(shared.freed, half)
-        loaded = shared.loaded.index(half % HALVES)
+        loaded = entry(shared.loaded, half)
         mbarrier.expect(loaded, KEYS * 2 * (HALF + (64 if side == 0 and rope is not None else 0)))
         for box in gl.static_range(KEYS // BOX):
             row, live = (at + box * BOX) % PAGE, clamp(piece.sight.key_to - at - box * BOX, 0, BOX)
-            into = shared.halves.index(half % HALVES).slice(box * BOX, BOX)
+            into = entry(shared.halves, half).slice(box * BOX, BOX)
             load_tile(latent, pages[box], row, live, side * HALF, loaded, into)
             if side == 0 and rope is not None:
                 into = shared.ropes.index(tile % TILES).slice(box * BOX, BOX)
                 load_tile(rope, pages[box], row, live, 0, loaded, into)
-
-
-@gluon.jit
-def _copy_rows(shared, pages, table, piece, at, tile, left, PAGE: gl.constexpr, ROPE: gl.constexpr):
-    """Starts copying a tile of keys from pages too small for TMA.
-
-    A whole warp group copies, each row from its own page.
-    """
-    HALF: gl.constexpr = shared.halves.shape[2]
-    key = at + gl.arange(0, KEYS, each_row(coalesced(4)))
-    live = key < piece.sight.key_to
-    page = load_page(table, piece.request, key // PAGE, live)
-    starts = pages.base + offsets(pages, page, key % PAGE)
-    for side in gl.static_range(2):
-        half = left + side
-        wait_until_free(shared.freed, half)
-        copy_rows(shared.halves.index(half % HALVES), starts + side * HALF, live, HALF)
-        if side == 0 and ROPE:
-            copy_rows(shared.ropes.index(tile % TILES), starts + 2 * HALF, live, ROPE)
-        signal_copied(shared.loaded, half)
 
 
 @gluon.jit
@@ -175,26 +153,23 @@ def _prefetch_tile(
 @gluon.jit
 def load(
     shared, queries, keys, requests, table, split, walk,
-    PAGE: gl.constexpr, ROPE: gl.constexpr, ROW_BYTES: gl.constexpr,
+    PAGE: gl.constexpr, ROW_BYTES: gl.constexpr,
 ):  # fmt: skip
     """Walks this program's share, announces each piece, and loads its queries and keys.
 
-    `keys` is the pages, and their latent and rope descriptors if TMA can read them.
+    `keys` is the pages, and their latent and rope descriptors.
     """
     tile, pieces = 0, 0
     while walking(walk, requests):
         piece, extent, walk = next_piece(walk, requests, table, split, ROWS, KEYS)
         if piece.tiles > 0:
-            _load_left_queries(shared, queries, piece, 2 * tile + pieces)
-            _announce(shared, pieces, piece)
+            load_left_queries(shared, queries, piece, 2 * tile + pieces)
+            announce(shared, pieces, piece)
             for at in range(piece.first_key, piece.first_key + piece.tiles * KEYS, KEYS):
                 left = 2 * tile + pieces + 1
-                if keys[1] is None:
-                    _copy_rows(shared, keys[0], table, piece, at, tile, left, PAGE, ROPE)
-                else:
-                    _load_boxes(shared, keys, table, piece, at, tile, left, PAGE)
+                _load_boxes(shared, keys, table, piece, at, tile, left, PAGE)
                 if at == piece.first_key:
-                    _load_other_queries(shared, queries, piece, tile)
+                    load_other_queries(shared, queries, piece, tile)
                 elif ROW_BYTES > 0 and holds_both_halves(split, ROW_BYTES):
                     ahead = at + KEYS
                     _prefetch_tile(keys[0], table, split, walk.lane, piece, ahead, PAGE, ROW_BYTES)
@@ -202,7 +177,3 @@ def load(
             write_record(split, walk, piece, extent)
             pieces += 1
     write_note(shared.notes, pieces, ())
-    if keys[1] is None:
-        # A thread may not end before its copies have arrived at their barrier.
-        async_copy.commit_group()
-        async_copy.wait_group(0)

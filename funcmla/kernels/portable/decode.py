@@ -54,8 +54,9 @@ def paged_decode(
     dtype: tl.constexpr = q_latent.base.dtype.element_ty
     stored_scale = 1.0 if WIDTHS.format == PLAIN else load_scale(cache_scale)
     scale *= stored_scale
-    ACROSS: tl.constexpr = (LATENT + WIDTHS.columns - 1) // WIDTHS.columns
-    first_column, lane = tl.program_id(0) % ACROSS * WIDTHS.columns, tl.program_id(0) // ACROSS
+    COLUMNS: tl.constexpr = WIDTHS.columns
+    ACROSS: tl.constexpr = (LATENT + COLUMNS - 1) // COLUMNS
+    first_column, lane = tl.program_id(0) % ACROSS * COLUMNS, tl.program_id(0) // ACROSS
     walk = begin_walk(requests, table, split, lane, tl.arange(0, 128), ROWS, KEYS)
     while walking(walk, requests):
         piece, extent, walk = next_piece(walk, requests, table, split, ROWS, KEYS)
@@ -70,7 +71,7 @@ def paged_decode(
             held = load_queries(q_latent, q_rope, token, head, q_live, WIDTHS)
 
             top, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
-            sums = tl.zeros([ROWS, WIDTHS.columns], tl.float32)
+            sums = tl.zeros([ROWS, COLUMNS], tl.float32)
             stop = tl.minimum(piece.first_key + piece.tiles * KEYS, piece.sight.key_to)
             page = _pages_at(table, piece, piece.first_key, stop, PAGE, KEYS)
             # Unless the loop starts at 0, Triton 3.9 loses track of alignment and loads single

@@ -37,7 +37,7 @@ class Shape:
     steps: int
     page: int
     format: int
-    block: int  # of the columns that share a scale
+    block: int  # of the columns that share a scale; 0 if the whole cache shares one
     operands: str  # the name of the products' dtype in `triton.language`
 
 
@@ -83,7 +83,7 @@ def _load_keys(operands, page, row, live, SHAPE: tl.constexpr):
     columns, scales = tl.arange(0, SHAPE.padded_width), operands.scales
     stored = load_rows(operands.keys, offsets(operands.keys, page, row), live, columns, SHAPE.width)
     keys = _as_operand(stored, SHAPE.format, SHAPE)
-    if scales is None:
+    if SHAPE.block == 0:
         return keys, load_scale(operands.cache_scale)
     elif SHAPE.block == SHAPE.width:
         return keys, tl.load(scales.base + offsets(scales, page, row), live, 0.0)[:, None]
@@ -98,17 +98,17 @@ def _score_share(
     STEPS: tl.constexpr, KEYS: tl.constexpr, SHAPE: tl.constexpr,
 ):  # fmt: skip
     """Scores this program's share of the keys. A token's run from its low to its high."""
-    held, begin, end = (), MAX_LENGTH, 0
+    begin, end = MAX_LENGTH, 0
     for step in tl.static_range(STEPS):
-        wanted = lows[step] < highs[step]
-        begin = tl.minimum(begin, tl.min(tl.where(wanted, lows[step], MAX_LENGTH), 0))
-        end = tl.maximum(end, tl.max(tl.where(wanted, highs[step], 0), 0))
+        any_keys = lows[step] < highs[step]
+        begin = tl.minimum(begin, tl.min(tl.where(any_keys, lows[step], MAX_LENGTH), 0))
+        end = tl.maximum(end, tl.max(tl.where(any_keys, highs[step], 0), 0))
     tiles = tl.maximum(ceil_div(end, KEYS) - begin // KEYS, 0)
     share = tl.maximum(ceil_div(tiles, tl.num_programs(1)), LEAST_SHARE)
     start = (begin // KEYS + tl.minimum(tl.program_id(1) * share, tiles)) * KEYS
     end = tl.minimum(start + share * KEYS, end)
     if start < end:
-        page = _pages_at(operands.table, request, start, end, KEYS, SHAPE)
+        page, held = _pages_at(operands.table, request, start, end, KEYS, SHAPE), ()
         for step in tl.static_range(STEPS):
             held += (_load_step(operands, first + step * SHAPE.tokens, stop, SHAPE),)
         for done in range(0, end - start, KEYS):
@@ -148,7 +148,8 @@ def score_keys(operands, requests, window, out, extents, KEYS: tl.constexpr, SHA
     `operands` and the results count tokens from the window's first. `extents` receives each token's
     number of scores, and its first local key.
     """
-    BLOCK: tl.constexpr = SHAPE.steps * SHAPE.tokens
+    STEPS: tl.constexpr = SHAPE.steps
+    BLOCK: tl.constexpr = STEPS * SHAPE.tokens
     token_from, token_to, skipped, most = window
     slot = tl.program_id(0) + token_from // BLOCK
     starts, probes = requests.query_start, tl.arange(0, 128)
@@ -158,7 +159,7 @@ def score_keys(operands, requests, window, out, extents, KEYS: tl.constexpr, SHA
     if first < stop:
         sight = sight_in_table(requests, request, last, operands.table.capacity)
         low, lows, highs = tl.minimum(sight.key_from, MAX_LENGTH - skipped) + skipped, (), ()
-        for step in tl.static_range(SHAPE.steps):
+        for step in tl.static_range(STEPS):
             token = first + step * SHAPE.tokens + tl.arange(0, SHAPE.tokens)
             count = tl.where(
                 token < stop, clamp(visible_keys(requests, sight, token) - low, 0, most), 0
@@ -179,14 +180,15 @@ def score_ranges(
     operands, starts, ends, each, reach, most, out, KEYS: tl.constexpr, SHAPE: tl.constexpr
 ):
     """Scores keys `starts` to `ends`, but `most` at most, for requests of `each` tokens."""
-    BLOCK: tl.constexpr = SHAPE.steps * SHAPE.tokens
+    STEPS: tl.constexpr = SHAPE.steps
+    BLOCK: tl.constexpr = STEPS * SHAPE.tokens
     request, block = (
         tl.program_id(0) // ceil_div(each, BLOCK),
         tl.program_id(0) % ceil_div(each, BLOCK),
     )
     first, lows, highs = request * each + block * BLOCK, (), ()
     stop = tl.minimum(first + BLOCK, (request + 1) * each)
-    for step in tl.static_range(SHAPE.steps):
+    for step in tl.static_range(STEPS):
         token = first + step * SHAPE.tokens + tl.arange(0, SHAPE.tokens)
         low = (
             token * 0

@@ -41,8 +41,9 @@ def sparse_decode(
     dtype: tl.constexpr = q_latent.base.dtype.element_ty
     stored_scale = 1.0 if WIDTHS.format == PLAIN else load_scale(cache_scale)
     scale *= stored_scale
-    ACROSS: tl.constexpr = (LATENT + WIDTHS.columns - 1) // WIDTHS.columns
-    first_column = tl.program_id(0) % ACROSS * WIDTHS.columns
+    COLUMNS: tl.constexpr = WIDTHS.columns
+    ACROSS: tl.constexpr = (LATENT + COLUMNS - 1) // COLUMNS
+    first_column = tl.program_id(0) % ACROSS * COLUMNS
     walk = begin_lists(split, tl.program_id(0) // ACROSS)
     while walking(walk, requests):
         piece, extent, walk = next_list(walk, requests, split, ROWS, KEYS)
@@ -60,7 +61,7 @@ def sparse_decode(
             queries = Rows(owner.request, head[:, None], token, position, origin)
 
             top, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
-            sums = tl.zeros([ROWS, WIDTHS.columns], tl.float32)
+            sums = tl.zeros([ROWS, COLUMNS], tl.float32)
             for done in tl.range(0, tiles * KEYS, KEYS, disable_licm=ROWS > 32):
                 key, live = tl.maximum(next_key, 0), next_key >= 0
                 seen = live[None, :]
@@ -84,8 +85,8 @@ def sparse_decode(
             result = sums * (norm * stored_scale)[:, None]
             store_piece(split, out, lse, piece, first_column, result, row_lse, LATENT)
             write_record(split, walk, piece, extent)
-            if requests.selected.peaks is not None:
-                peaks = requests.selected.peaks + piece.first_row + tl.arange(0, ROWS)
+            if requests.peaks is not None:
+                peaks = requests.peaks + piece.first_row + tl.arange(0, ROWS)
                 tl.atomic_max(peaks, top, q_live & (total > 0), "relaxed")
 
 

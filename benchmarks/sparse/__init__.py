@@ -1,0 +1,1 @@
+"""Sparse attention and the indexer against their peers."""
