@@ -38,7 +38,8 @@ from funcmla.core.weights import Weights
 from funcmla.layer.checkpoint import load_layer
 from funcmla.layer.config import LayerConfig
 from funcmla.layer.forward import mla_layer
-from funcmla.layer.params import LayerParams, split_heads
+from funcmla.layer.indexing import index_layer
+from funcmla.layer.params import IndexedLayerParams, LayerParams, split_heads
 from funcmla.transforms.absorb import absorb
 from funcmla.transforms.chunked import chunked
 from funcmla.transforms.dcp import dcp
@@ -53,6 +54,7 @@ __all__ = [
     "BlockScaled",
     "Cache",
     "Compiled",
+    "IndexedLayerParams",
     "LayerConfig",
     "LayerParams",
     "Lengths",
@@ -79,6 +81,7 @@ __all__ = [
     "draw_mask",
     "gather",
     "host_batch",
+    "index_layer",
     "indexer",
     "jit",
     "load_layer",

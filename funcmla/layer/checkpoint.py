@@ -40,7 +40,7 @@ def load_layer(
             f"{directory} is not a directory; give the local one that holds config.json and the "
             "weights, as nothing is downloaded"
         )
-    config = LayerConfig.from_hf(directory) if config is None else config
+    config = LayerConfig.from_hf(directory, layer=layer) if config is None else config
     checks.instance("config", config, LayerConfig)
     tensors = Tensors(directory)
     prefix = _prefix(tensors.files, layer)

@@ -1,7 +1,8 @@
 """What a layer computes, apart from its tensors."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
+from funcmla.compiler.indexer import Indexer, indexer
 from funcmla.compiler.jit import Jit
 from funcmla.compiler.preset import mla
 from funcmla.core import checks
@@ -20,6 +21,10 @@ class LayerConfig:
 
     `weight_block_size` is the rows and columns that share a scale in a float8 checkpoint. It
     matters only while loading, so it is left out of comparisons.
+
+    With `top_k` the layer is sparse: each token attends to at most that many keys. Its indexer has
+    `index_heads` heads of `index_dim` columns, of which the first `rope.dim` turn as `rope` does,
+    but paired by `index_pairing`. Without `index_heads` it shares another layer's selection.
     """
 
     hidden_dim: int
@@ -35,7 +40,13 @@ class LayerConfig:
     latent_scale: float = 1.0
     query_growth: tuple[float, int] | None = None
     weight_block_size: tuple[int, int] = field(default=(128, 128), compare=False)
+    top_k: int | None = None
+    index_heads: int | None = None
+    index_dim: int = 128
+    index_pairing: str | None = None
     _attend: Jit = field(init=False, compare=False)
+    _index: Indexer = field(init=False, compare=False)
+    _index_rope: Rope = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         held = self.__dict__
@@ -57,15 +68,37 @@ class LayerConfig:
             raise TypeError(f"weight_block_size must be a pair (rows, columns), got {block!r}")
         held["weight_block_size"] = tuple(checks.integer("weight_block_size", n, 1) for n in block)
         held["_attend"] = mla(self.scale)
+        held["index_dim"] = checks.integer("index_dim", self.index_dim, 1)
+        if self.top_k is not None:
+            held["top_k"] = checks.integer("top_k", self.top_k, 1)
+        if self.index_heads is not None:
+            self._add_indexer()
+
+    def _add_indexer(self) -> None:
+        heads = checks.integer("index_heads", self.index_heads, 1)
+        if self.top_k is None or self.query_rank is None:
+            raise ValueError(
+                "index_heads needs a top_k, and a query_rank, since the indexer's queries are made "
+                f"from the low-rank ones; got top_k={self.top_k} and query_rank={self.query_rank}"
+            )
+        if self.index_dim < self.rope_dim:
+            raise ValueError(
+                f"index_dim is {self.index_dim}, but must be at least rope.dim = {self.rope_dim}"
+            )
+        # It has no default: models differ, and a wrong one shows only past top_k keys.
+        checks.choice("index_pairing", self.index_pairing, ("adjacent", "halves"))
+        rope = replace(self.rope, pairing=str(self.index_pairing))
+        self.__dict__.update(index_heads=heads, _index=indexer(self.top_k), _index_rope=rope)
 
     @classmethod
-    def from_hf(cls, source: Source) -> "LayerConfig":
+    def from_hf(cls, source: Source, *, layer: int = 0) -> "LayerConfig":
         """Reads a Hugging Face `config.json`: its path, its directory, its contents, or a
         transformers config. An absent entry means what it means to transformers.
 
-        It raises, naming the entry, if the layer could not match the model.
+        `layer` matters where only some layers have an indexer. It raises, naming the entry, if the
+        layer could not match the model.
         """
-        return cls(**layer_arguments(source))
+        return cls(**layer_arguments(source, checks.integer("layer", layer)))
 
     @property
     def rope_dim(self) -> int:

@@ -7,43 +7,44 @@ import torch
 
 from funcmla.compiler.functions import append
 from funcmla.core.batch import Batch, max_query_len
-from funcmla.core.cache import Cache, stored
+from funcmla.core.cache import Cache, read_stored, write_stored
 from funcmla.core.call import NewRows
-from funcmla.core.expression import Expression
 from funcmla.core.paging import bound_to, slots
-from funcmla.layer.attend import is_self_contained
 
 # Steps of up to this many tokens a request, which covers speculation, count as decode.
 _LONGEST_DECODE = 16
 
 
 @contextmanager
-def appended(cache: Cache, batch: Batch, rows: NewRows, attention: Expression) -> Iterator[Cache]:
-    """Stores `rows` in place, and puts back what they replaced if the block raises."""
-    if not _may_need_undoing(cache, batch, attention):
+def appended(cache: Cache, batch: Batch, rows: NewRows, *, trusted: bool) -> Iterator[Cache]:
+    """Stores `rows` in place, and puts back what they replaced if the block raises.
+
+    A `trusted` block runs only the library's own code, on arguments that have been checked.
+    """
+    if not _may_need_undoing(cache, batch, trusted):
         yield append(cache, batch, rows, donate=True)
         return
-    pages, size = stored(cache), cache.page_size
+    pages, size = cache.pages, cache.page_size
     # A token without a slot saves some other row, and restoring that does no harm.
     slot = slots(bound_to(cache, batch), size).clamp(0, len(pages) * size - 1)
     place = slot // size, slot % size
-    before = pages[place]
+    before = read_stored(cache, *place)
     written = append(cache, batch, rows, donate=True)
     try:
         yield written
     except BaseException:
         with torch.inference_mode():  # It may write to tensors made in any mode.
-            pages[place] = before
+            write_stored(cache, *place, before)
         raise
 
 
-def _may_need_undoing(cache: Cache, batch: Batch, attention: Expression) -> bool:
+def _may_need_undoing(cache: Cache, batch: Batch, trusted: bool) -> bool:
     """Saving rows takes some twenty small launches, which a decode step would notice.
 
     The library's own attention has raised all that it will in `check`, unless memory runs out,
     and that is prefill's risk. A capture only records the write.
     """
-    if max_query_len(batch) <= _LONGEST_DECODE and is_self_contained(attention):
+    if max_query_len(batch) <= _LONGEST_DECODE and trusted:
         return False
     pages = cache.pages
     return len(pages) > 0 and not (pages.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -1,39 +1,46 @@
 """From hidden states to hidden states."""
 
+from typing import Any, TypeVar
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm
 
 from funcmla.compiler.functions import append
-from funcmla.core import checks
-from funcmla.core.batch import Batch, on_host
-from funcmla.core.cache import Cache, check_operand, clear_of
+from funcmla.compiler.indexer import Indexer
+from funcmla.core.batch import Batch
+from funcmla.core.cache import Cache, check_writable, clear_of
 from funcmla.core.call import checked_call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression
+from funcmla.core.paging import bound_to
 from funcmla.core.primitives import TORCH
-from funcmla.core.rope import cos_and_sin, turn
+from funcmla.core.rope import turn
 from funcmla.core.state import wide
 from funcmla.core.torch_modes import is_tracked, without_autocast
 from funcmla.core.weights import Weights
-from funcmla.layer.attend import check_scale
+from funcmla.layer.attend import check_scale, is_self_contained
+from funcmla.layer.config import LayerConfig
 from funcmla.layer.donation import appended
-from funcmla.layer.params import LayerParams, check_params
+from funcmla.layer.indexing import Indexing, checked_index, indexing_of
+from funcmla.layer.inputs import Inputs, Pair, check_inputs, checked_cache, prepared
+from funcmla.layer.params import LayerParams
 from funcmla.layer.positions import positions_of
 
-Pair = tuple[Tensor, Tensor]
+Caches = TypeVar("Caches", Cache, tuple[Cache, Cache])
 
 
 def mla_layer(
     params: LayerParams,
     hidden: Float[Tensor, "tokens hidden"],
-    cache: Cache,
+    cache: Caches,
     batch: Batch,
     *,
     attend: AttentionFunction | None = None,
     positions: Int[Tensor, " tokens"] | None = None,
     donate: bool = False,
-) -> tuple[Float[Tensor, "tokens hidden"], Cache]:
+    index: Indexer | None = None,
+) -> tuple[Float[Tensor, "tokens hidden"], Caches]:
     """Returns the attention layer's output, and the cache with these tokens' rows stored.
 
     The norm before the layer and the residual after it are the caller's. `attend` defaults to
@@ -42,98 +49,122 @@ def mla_layer(
 
     `positions` are for RoPE and `query_growth`, and default to `batch.positions`. Give them for a
     tree or for packed documents. The batch still decides where rows go and what masks see.
+
+    A layer with an indexer takes and returns the pair `(cache, index_cache)`. It stores its index
+    keys, and unless the batch has a selection, makes one with `index`, which defaults to
+    `indexer(params.config.top_k)`. Given one `Cache`, it needs a batch from `index_layer`.
     """
-    _check(params, hidden, cache, batch, positions, donate)
+    check_inputs(params, hidden, batch, positions, donate)
     config = params.config
+    latents, indexed = _checked_caches(config, cache, index, hidden)
     attention: Expression = config._attend
     if attend is not None:
         check_scale(attention := as_expression("attend", attend), config.scale)
-    in_batch = positions_of(hidden.shape[0], cache, batch)
-    positions = in_batch if positions is None else positions
+    in_batch = positions_of(hidden.shape[0], latents, batch, None if indexed else config.top_k)
     with without_autocast(hidden.device):
-        if on_host(batch) is None:
-            # Padding may hold NaN, which even a zero gradient would carry into the parameters'.
-            hidden = torch.where(in_batch[:, None] < 0, 0, hidden)
-        rotation = cos_and_sin(config.rope, positions, hidden.dtype)
-        q, rows = _queries(params, hidden, positions, rotation), _rows(params, hidden, rotation)
+        inputs = prepared(params, hidden, batch, in_batch, positions)
+        indexing = None if indexed is None else indexing_of(params, inputs, *indexed, batch)
+        step = params, attention, _queries(params, inputs), _rows(params, inputs), latents, batch
         if donate and not torch.compiler.is_compiling():
-            return _in_place(params, attention, q, rows, cache, batch)
-        cache = append(cache, batch, rows, donate=donate)
-        return _output(params, attention, q, cache, batch), cache
+            out, written = _in_place(*step, indexing), cache
+        else:
+            out, written = _stored_and_attended(*step, indexing, donate)
+    return out, written
 
 
-def _output(
-    params: LayerParams, attention: Expression, q: Pair, cache: Cache, batch: Batch
-) -> Tensor:
+def _stored_and_attended(
+    params: LayerParams,
+    attention: Expression,
+    q: Pair,
+    rows: Pair,
+    cache: Cache,
+    batch: Batch,
+    indexing: Indexing | None,
+    donate: bool,
+) -> tuple[Tensor, Any]:
+    written: Any = append(cache, batch, rows, donate=donate)
+    cache = written
+    if indexing is not None:
+        index_cache = append(indexing.cache, batch, indexing.keys, donate=donate)
+        batch, written = indexing.chosen(index_cache, batch), (cache, index_cache)
     weights = Weights.from_kv_b(params.kv_b, params.config.heads, params.config.nope_dim)
-    return linear(attention(q, cache, batch, weights).out.flatten(1), params.o, params.o_bias)
+    state = attention(q, cache, batch, weights)
+    return linear(state.out.flatten(1), params.o, params.o_bias), written
 
 
 def _in_place(
-    params: LayerParams, attention: Expression, q: Pair, rows: Pair, cache: Cache, batch: Batch
-) -> tuple[Tensor, Cache]:
-    """Returns the output and the caller's cache, whose pages an error leaves as they were."""
+    params: LayerParams,
+    attention: Expression,
+    q: Pair,
+    rows: Pair,
+    cache: Cache,
+    batch: Batch,
+    indexing: Indexing | None,
+) -> Tensor:
+    """Returns the output. It writes the caller's pages, which an error leaves as they were."""
+    if indexing is not None:
+        # What the second `append` would raise only after the first had written.
+        bound_to(indexing.cache, batch)
+        check_writable(indexing.cache)
     if is_tracked(*rows, cache.pages, cache.scale):
         # Autograd's record of a write cannot be undone, so the write comes last.
-        out = _output(params, attention, q, append(cache, batch, rows, donate=False), batch)
-        return out, append(cache, batch, rows, donate=True)
+        out, _ = _stored_and_attended(params, attention, q, rows, cache, batch, indexing, False)
+        append(cache, batch, rows, donate=True)
+        if indexing is not None:
+            append(indexing.cache, batch, indexing.keys, donate=True)
+        return out
     kv_b, o, o_bias = clear_of(cache.pages, params.kv_b, params.o, params.o_bias)
     weights = Weights.from_kv_b(kv_b, params.config.heads, params.config.nope_dim)
-    attention.check(TORCH, checked_call(q, cache, batch, weights))
-    with appended(cache, batch, rows, attention) as cache:
-        return linear(attention(q, cache, batch, weights).out.flatten(1), o, o_bias), cache
+    like = batch if indexing is None else indexing.stand_in(batch)
+    attention.check(TORCH, checked_call(q, cache, like, weights))
+    trusted = is_self_contained(attention) and not (indexing and indexing.may_raise(batch))
+
+    def output(batch: Batch) -> Tensor:
+        return linear(attention(q, cache, batch, weights).out.flatten(1), o, o_bias)
+
+    with appended(cache, batch, rows, trusted=trusted):
+        if indexing is None:
+            return output(batch)
+        with indexing.in_place(batch, trusted=trusted) as index_cache:
+            return output(indexing.chosen(index_cache, batch))
 
 
-def _queries(params: LayerParams, hidden: Tensor, positions: Tensor, rotation: Pair) -> Pair:
+def _queries(params: LayerParams, inputs: Inputs) -> Pair:
     config = params.config
-    if params.q_a is not None:
-        narrow = linear(hidden, params.q_a, params.q_a_bias)
-        hidden = rms_norm(narrow, params.q_a.shape[:1], params.q_norm, config.norm_eps)
-    q = linear(hidden, params.q_b).unflatten(1, (config.heads, config.nope_dim + config.rope_dim))
+    width = config.nope_dim + config.rope_dim
+    q = linear(inputs.low_rank, params.q_b).unflatten(1, (config.heads, width))
     if config.query_growth is not None:
         beta, period = config.query_growth
-        periods = (positions.clamp(min=0) // period).to(wide(q.dtype))
+        periods = (inputs.positions.clamp(min=0) // period).to(wide(q.dtype))
         q = (q * (1 + beta * periods.log1p())[:, None, None]).to(q.dtype)
     nope, rope = q.split([config.nope_dim, config.rope_dim], -1)
-    return nope, turn(config.rope, rope, *rotation)
+    return nope, turn(config.rope, rope, *inputs.rotation)
 
 
-def _rows(params: LayerParams, hidden: Tensor, rotation: Pair) -> Pair:
+def _rows(params: LayerParams, inputs: Inputs) -> Pair:
     config = params.config
-    rows = linear(hidden, params.kv_a, params.kv_a_bias)
+    rows = linear(inputs.hidden, params.kv_a, params.kv_a_bias)
     latent, rope = rows.split([config.latent_dim, config.rope_dim], -1)
     latent = rms_norm(latent, params.kv_norm.shape, params.kv_norm, config.norm_eps)
     if config.latent_scale != 1:
         latent = latent * config.latent_scale
-    return latent, turn(config.rope, rope, *rotation)
+    return latent, turn(config.rope, rope, *inputs.rotation)
 
 
-def _check(
-    params: LayerParams, hidden: Tensor, cache: Cache, batch: Batch, positions: object, donate: bool
-) -> None:
-    # `tree_map` rebuilds parameters without their constructor's checks.
-    check_params(checks.instance("params", params, LayerParams))
-    checks.tensor("hidden", hidden, ("tokens", "hidden"))
-    checks.instance("cache", cache, Cache)
-    checks.instance("batch", batch, Batch)
-    checks.instance("donate", donate, bool)
-    config = params.config
-    if hidden.shape[1] != config.hidden_dim:
-        raise ValueError(
-            f"hidden is {hidden.shape[1]} wide, but must be hidden_dim = {config.hidden_dim} wide"
-        )
-    if cache.latent_dim != config.latent_dim or cache.rope_dim != config.rope_dim:
-        raise ValueError(
-            f"cache has latent_dim={cache.latent_dim} and rope_dim={cache.rope_dim}; this layer "
-            f"needs {config.latent_dim} and {config.rope_dim}"
-        )
-    checks.alike("hidden", hidden, "params", params.kv_b)
-    check_operand("hidden", hidden, cache)
-    if positions is not None:
-        given = checks.tensor("positions", positions, ("tokens",), (torch.int32, torch.int64))
-        checks.same_device("positions", given, "hidden", hidden)
-        if given.shape[0] != hidden.shape[0]:
+def _checked_caches(
+    config: LayerConfig, cache: object, index: object, hidden: Tensor
+) -> tuple[Cache, tuple[Indexer, Cache] | None]:
+    """Returns the cache of latent rows and, for a pair, the indexer and the cache of its keys."""
+    widths = config.latent_dim, config.rope_dim
+    if config.top_k is None or not isinstance(cache, tuple):
+        if index is not None:
             raise ValueError(
-                f"positions has {given.shape[0]} entries but hidden has {hidden.shape[0]} tokens; "
-                "give one position per token"
+                "index is used only by a layer with index_heads that is given the pair (cache, "
+                "index_cache); leave it out"
             )
+        return checked_cache("cache", cache, *widths, hidden), None
+    if len(cache) != 2:
+        raise ValueError(f"cache must be the pair (cache, index_cache), got {len(cache)} items")
+    indexer = checked_index(config, index)
+    index_cache = checked_cache("cache[1]", cache[1], config.index_dim, 0, hidden)
+    return checked_cache("cache[0]", cache[0], *widths, hidden), (indexer, index_cache)

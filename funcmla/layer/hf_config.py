@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from funcmla.core import checks
 from funcmla.layer.files import read_json
 from funcmla.layer.hf_entries import Entries, flag, integer, required, section, warn_ignored
+from funcmla.layer.hf_indexer import indexer_arguments
 from funcmla.layer.hf_models import MODELS, type_of_architecture, warn_of_mistral_scale
 from funcmla.layer.hf_rope import original_positions, rope_of, rope_settings
 
@@ -36,17 +37,22 @@ FOREIGN = (
     "no_rope_layers", "query_pre_attn_scalar", "softmax_scale",
 )  # fmt: skip
 LONGCAT_SCALES = ("mla_scale_q_lora", "mla_scale_kv_lora")
+# transformers has had two names for a sparse layer.
+_LAYER_TYPES = {
+    "full": ("full_attention",),
+    "sparse": ("indexed_attention", "deepseek_sparse_attention"),
+}
 _OF_ATTENTION = ("rope", "attention", "head", "lora_rank", "hidden_size", "position", "causal")
 
 
-def layer_arguments(source: Source) -> dict[str, Any]:
+def layer_arguments(source: Source, layer: int) -> dict[str, Any]:
     """Returns the arguments of `LayerConfig`.
 
     `rms_norm_eps` is not among them: transformers gives it to the norms around the layer, and
     1e-6 to the two inside it.
     """
     whole = _entries(source)
-    config = _dense_text_model(whole)
+    config = _text_model(whole)
     _refuse_unsupported(config)
     kind = config["model_type"]
     hidden, heads = integer(config, "hidden_size"), integer(config, "num_attention_heads")
@@ -54,7 +60,8 @@ def layer_arguments(source: Source) -> dict[str, Any]:
     width = checks.integer("qk_nope_head_dim + qk_rope_head_dim", nope + rope_dim, 1)
     if kind == "minicpm3" and config["v_head_dim"] is None:
         config["v_head_dim"] = hidden // heads
-    has_rank = config["q_lora_rank"] is not None or kind == "longcat_flash"
+    needs_rank = kind == "longcat_flash" or MODELS[kind].indexer is not None
+    has_rank = config["q_lora_rank"] is not None or needs_rank
     settings = rope_settings(config, nope, rope_dim)
     rope, sharpening = rope_of(settings, rope_dim, _pairing(config))
     found: dict[str, Any] = {
@@ -70,6 +77,8 @@ def layer_arguments(source: Source) -> dict[str, Any]:
     }
     if block := weight_block_size(whole):
         found["weight_block_size"] = block
+    if (indexing := MODELS[kind].indexer) is not None:
+        found |= indexer_arguments(config, indexing, layer)
     if kind == "longcat_flash":
         # It multiplies the whole query, and so every score.
         found["scale"] *= math.sqrt(hidden / found["query_rank"])
@@ -113,7 +122,7 @@ def _entries(source: Source) -> Entries:
     )
 
 
-def _dense_text_model(whole: Entries) -> dict[str, Any]:
+def _text_model(whole: Entries) -> dict[str, Any]:
     """Returns the text model's entries, with its type and with transformers' default sizes."""
     config = dict(section(whole, "text_config") or whole)
     kind, names = config.get("model_type"), config.get("architectures")
@@ -123,7 +132,7 @@ def _dense_text_model(whole: Entries) -> dict[str, Any]:
         kind = "kimi_k2"
     if not kind:
         raise ValueError(
-            f"the config has no model_type, and its architectures, {names!r}, name no dense MLA "
+            f"the config has no model_type, and its architectures, {names!r}, name no known MLA "
             f"model; add one of {', '.join(MODELS)}"
         )
     if not isinstance(kind, str) or kind not in MODELS:
@@ -136,6 +145,8 @@ def _dense_text_model(whole: Entries) -> dict[str, Any]:
 
 def _refuse_unsupported(config: Entries) -> None:
     asked = {name: meaning for name, meaning in UNSUPPORTED.items() if config.get(name)}
+    if MODELS[config["model_type"]].indexer is not None:
+        asked.pop("index_topk", None)
     if str(config.get("attention_method") or "MLA").upper() != "MLA":
         asked["attention_method"] = "another kind of attention"
     if config["model_type"] == "longcat_flash":
@@ -144,8 +155,8 @@ def _refuse_unsupported(config: Entries) -> None:
         }
     for name, meaning in asked.items():
         raise ValueError(
-            f"{name} is {config[name]!r}, which asks for {meaning}; the layer reads configs "
-            "of plain dense MLA, so build a LayerConfig and an attention function yourself"
+            f"{name} is {config[name]!r}, which asks for {meaning}; the layer does not read that "
+            f"for {config['model_type']}, so build a LayerConfig and an attention function yourself"
         )
 
 
@@ -162,8 +173,9 @@ def _warn_of_ignored(config: Entries, heads: int, width: int) -> None:
     if any(name in UNSUPPORTED or any(x in name for x in _OF_ATTENTION) for name in varying):
         warn_ignored("per_layer_config", layers, "it takes the top level's values for every layer")
     types = config.get("layer_types")
-    if isinstance(types, list | tuple) and any(x != "full_attention" for x in types):
-        warn_ignored("layer_types", types, f"every layer of {kind} has full attention")
+    has = "sparse" if MODELS[kind].indexer else "full"
+    if isinstance(types, list | tuple) and any(x not in _LAYER_TYPES[has] for x in types):
+        warn_ignored("layer_types", types, f"every layer of {kind} has {has} attention")
     implied = {"num_key_value_heads": heads, "qk_head_dim": width, "q_head_dim": width}
     if kind == "glm4_moe_lite":
         implied["head_dim"] = config["qk_rope_head_dim"]

@@ -1,9 +1,15 @@
-"""The dense MLA models of transformers: their names, and what an absent entry means to each."""
+"""The MLA models of transformers: their names, and what an absent entry means to each."""
 
 import functools
 import math
 import warnings
 from typing import Any, NamedTuple
+
+
+class Indexing(NamedTuple):
+    heads: int
+    pairing: str
+    shares: bool  # whether a layer may take another's selection
 
 
 class Model(NamedTuple):
@@ -12,6 +18,7 @@ class Model(NamedTuple):
     sizes: dict[str, int | None]
     theta: float = 1e4
     rope: dict[str, Any] | None = None  # for a config without RoPE settings
+    indexer: Indexing | None = None
 
 
 _SIZES = (
@@ -33,7 +40,13 @@ MODELS = {
     "axk1": _model("AXK1", None, 7168, 64, 1536, 512, 128, 64, 128, 32768),
     "deepseek_v2": _model("DeepseekV2", "adjacent", 4096, 32, 1536, 512, 128, 64, 128, 2048),
     "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v32": _model(
+        "DeepseekV32", "adjacent", 7168, 128, 1536, 512, 128, 64, 128, 163840
+    )._replace(indexer=Indexing(64, "halves", shares=False)),
     "glm4_moe_lite": _model("Glm4MoeLite", None, 2048, 20, 768, 512, 192, 64, 256, 202752),
+    "glm_moe_dsa": _model(
+        "GlmMoeDsa", "adjacent", 6144, 64, 2048, 512, 192, 64, 256, 202752
+    )._replace(indexer=Indexing(32, "adjacent", shares=True)),
     "kimi_k2": _DEEPSEEK_V3,
     "longcat_flash": _model(
         "LongcatFlash", "adjacent", 6144, 64, 1536, 512, 128, 64, 128, 131072, theta=1e7

@@ -28,6 +28,14 @@ STORED_AS = {
     "o": "o_proj.weight",
     "o_bias": "o_proj.bias",
 }
+INDEXER_STORED_AS = {
+    "index_q": "indexer.wq_b.weight",
+    "index_k": "indexer.wk.weight",
+    "index_norm": "indexer.k_norm.weight",
+    "index_norm_bias": "indexer.k_norm.bias",
+    "index_gates": "indexer.weights_proj.weight",
+}
+_ALL_STORED_AS = STORED_AS | INDEXER_STORED_AS
 _QUANTISER_WORDS = ("scale", "qweight", "zero", "packed", "absmax", "quant", "g_idx", "scb")
 _UNQUANTISED = (
     "of quantised weights only float8_e4m3fn with a weight_scale_inv can be read; use those, or "
@@ -96,7 +104,8 @@ class LayerParams:
         tensors = {field: state[name] for field, name in names.items()}
         for field, scale in scales.items():
             tensors[field] = block_scales.widened(names[field], tensors[field], scale, block, dtype)
-        return cls(config, **{k: x.to(device=device, dtype=dtype) for k, x in tensors.items()})
+        tensors = {field: x.to(device=device, dtype=dtype) for field, x in tensors.items()}
+        return _class_for(config, cls)(config, **tensors)
 
     def to_state_dict(self, prefix: str = "") -> dict[str, Tensor]:
         """Returns the tensors under their Hugging Face names, as `from_state_dict` takes them.
@@ -128,19 +137,39 @@ class LayerParams:
             if len(shape) == 2:
                 drawn = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
                 tensors[field].copy_(drawn * shape[1] ** -0.5)
-        return cls(config, **tensors)
+        return _class_for(config, cls)(config, **tensors)
 
     def __repr__(self) -> str:
-        held = ((field, getattr(self, field)) for field in STORED_AS)
+        held = ((field, getattr(self, field, None)) for field in _ALL_STORED_AS)
         tensors = (f"{field}={describe(value)}" for field, value in held if value is not None)
-        return f"LayerParams({self.config}, {', '.join(tensors)})"
+        kind = "IndexedLayerParams" if isinstance(self, IndexedLayerParams) else "LayerParams"
+        return f"{kind}({self.config}, {', '.join(tensors)})"
+
+
+@node(*_ALL_STORED_AS, checked=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class IndexedLayerParams(LayerParams):
+    """The parameters of a layer whose config has `index_heads`. No gradient reaches the indexer's.
+
+    `load_layer` and the class methods of `LayerParams` return it for such a config.
+    """
+
+    index_q: Float[Tensor, "index_heads*index rank"]
+    index_k: Float[Tensor, "index hidden"]
+    index_norm: Float[Tensor, " index"]
+    index_norm_bias: Float[Tensor, " index"]
+    index_gates: Float[Tensor, "index_heads hidden"]
+
+
+def _class_for(config: LayerConfig, cls: type[LayerParams]) -> type[LayerParams]:
+    return IndexedLayerParams if cls is LayerParams and config.index_heads is not None else cls
 
 
 def split_heads(params: LayerParams, rank: int, world: int) -> LayerParams:
     """The layer of rank `rank`'s consecutive heads. The `world` ranks' outputs sum to the whole.
 
     Only rank 0 has the output bias. Per-head tensors are copied, so that the whole ones can be
-    freed, and the rest are shared.
+    freed, and the rest are shared. That includes the indexer's, as all ranks need one selection.
     """
     config = checks.instance("params", params, LayerParams).config
     rank, world = checks.integer("rank", rank), checks.integer("world", world, 1)
@@ -165,7 +194,12 @@ def split_heads(params: LayerParams, rank: int, world: int) -> LayerParams:
 def check_params(params: LayerParams) -> None:
     shapes = _shapes(checks.instance("config", params.config, LayerConfig))
     kv_b = checks.tensor("params.kv_b", params.kv_b, ("heads * (nope + value)", "latent"))
-    for field in STORED_AS:
+    if (indexed := isinstance(params, IndexedLayerParams)) != ("index_q" in shapes):
+        raise ValueError(
+            f"params is of class {type(params).__name__}, but its config has index_heads="
+            f"{params.config.index_heads}; use IndexedLayerParams exactly if that is not None"
+        )
+    for field in _ALL_STORED_AS if indexed else STORED_AS:
         name, value = f"params.{field}", getattr(params, field)
         # All ranks but one go without the output bias.
         if value is None and (field not in shapes or field == "o_bias"):
@@ -188,11 +222,19 @@ def stored_names(config: LayerConfig, present: Collection[str], prefix: str) -> 
         if len(shape) == 2 and (scales := names[field] + block_scales.SUFFIX) in present:
             # A widened weight takes its input unrounded, and so needs no scale for that.
             expected |= {scales, names[field].removesuffix("weight") + "activation_scale"}
+    if config.top_k is not None and config.index_heads is None:
+        # A model may be made to share selections after training, and keep its idle indexers.
+        expected |= {x for x in map(str, present) if x.startswith(prefix + "indexer.")}
     extra = sorted(x for x in map(str, present) if x.startswith(prefix) and x not in expected)
     missing = [name for name in names.values() if name not in present]
     for name in extra:
         if any(word in name.removeprefix(prefix).lower() for word in _QUANTISER_WORDS):
             raise ValueError(f"the checkpoint has {name}, and {_UNQUANTISED}")
+    if missing and all(name.startswith(prefix + "indexer.") for name in missing):
+        raise ValueError(
+            f"the checkpoint lacks {', '.join(missing)}; if this layer shares another's selection, "
+            "give its number to LayerConfig.from_hf(source, layer=...)"
+        )
     if missing:
         raise ValueError(
             f"the checkpoint lacks {', '.join(missing)}; check the prefix, and that the config's "
@@ -208,7 +250,7 @@ def stored_names(config: LayerConfig, present: Collection[str], prefix: str) -> 
 
 def _names(config: LayerConfig, prefix: str) -> dict[str, str]:
     shapes = _shapes(config)
-    names = {field: prefix + name for field, name in STORED_AS.items() if field in shapes}
+    names = {field: prefix + name for field, name in _ALL_STORED_AS.items() if field in shapes}
     if config.query_rank is None:
         names["q_b"] = prefix + "q_proj.weight"
     return names
@@ -234,6 +276,15 @@ def _shapes(config: LayerConfig) -> dict[str, tuple[int, ...]]:
         shapes.update(kv_a_bias=(row,), o_bias=(hidden,))
     if config.bias and rank is not None:
         shapes.update(q_a_bias=(rank,))
+    if config.index_heads is not None and rank is not None:
+        width = config.index_dim
+        shapes.update(
+            index_q=(config.index_heads * width, rank),
+            index_k=(width, hidden),
+            index_norm=(width,),
+            index_norm_bias=(width,),
+            index_gates=(config.index_heads, hidden),
+        )
     return shapes
 
 

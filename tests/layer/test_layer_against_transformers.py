@@ -141,6 +141,58 @@ def test_large_positions(device, name):
     torch.testing.assert_close(out, theirs(hidden, first), atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["deepseek_v32", "glm_moe_dsa"])
+def test_a_sparse_models_layers_match_past_k_keys(device, tmp_path, kind):
+    """With few index heads, keys that all of them score 0 would tie at the cut."""
+    entries = SIZES | {
+        "vocab_size": 8, "intermediate_size": 8, "num_hidden_layers": 3, "initializer_range": 0.15,
+        "index_topk": 6, "index_n_heads": 24, "index_head_dim": 32, "rope_scaling": dict(V3_YARN),
+    }  # fmt: skip
+    entries |= {"index_topk_pattern": "FSF"} if kind == "glm_moe_dsa" else {}
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **entries))
+    for vector in (x for x in model.requires_grad_(False).parameters() if x.ndim == 1):
+        vector += torch.randn_like(vector) / 4
+    model.save_pretrained(tmp_path)
+    seen = []
+    for layer in model.layers:
+        layer.self_attn.register_forward_hook(
+            lambda _, __, named, out: seen.append((named["hidden_states"][0], out[0][0])),
+            with_kwargs=True,
+        )
+    model.to(device).eval()(inputs_embeds=torch.randn(1, 30, 48, device=device))
+
+    layers = [fm.load_layer(tmp_path, i, device=device) for i in range(3)]
+    assert (layers[1].config.index_heads is None) == (kind == "glm_moe_dsa")
+    caches = [zeros(params.config, 4, 8, device) for params in layers]
+    index_caches = [fm.Cache(x.pages[..., :32].clone(), latent_dim=32, rope_dim=0) for x in caches]
+    for start, stop in (0, 4), (4, 17), (17, 29), (29, 30):
+        batch = fm.host_batch([stop - start], [stop], [[2, 0, 3, 1]])
+        for params, cache, keys, pair in zip(layers, caches, index_caches, seen, strict=True):
+            hidden, expected = (x[start:stop] for x in pair)
+            if params.config.index_heads:
+                batch, _ = fm.index_layer(params, hidden, keys, batch, donate=True)
+            out, _ = fm.mla_layer(params, hidden, cache, batch, donate=True)
+            torch.testing.assert_close(out, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        {"index_topk_freq": 4, "index_skip_topk_offset": 3},
+        {"index_topk_freq": 2},
+        {"index_topk_freq": 3, "index_skip_topk_offset": 0},
+        {"index_topk_freq": 2, "index_topk_pattern": "FFSSFSSSF"},
+        {"index_topk_pattern": "F" * 9, "indexer_types": ["full"] + ["shared"] * 8},
+    ],
+)
+def test_the_same_layers_share_a_selection(entries):
+    entries = {"model_type": "glm_moe_dsa", "num_hidden_layers": 9} | entries
+    types = transformers.AutoConfig.for_model(**entries).indexer_types
+    found = [fm.LayerConfig.from_hf(entries, layer=i).index_heads for i in range(10)]
+    assert found == [32 if kind == "full" else None for kind in [*types, "full"]]
+
+
 @pytest.mark.parametrize("kind", ["deepseek_v3", "longcat_flash"])
 def test_what_save_pretrained_writes_is_loaded(tmp_path, kind):
     rest = {

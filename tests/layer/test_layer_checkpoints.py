@@ -107,6 +107,40 @@ def test_block_scaled_float8_is_widened(tmp_path, device, name, block):
     assert_same(fm.load_layer(tmp_path, 1, config=own, **place), expected)
 
 
+@pytest.mark.parametrize("kind", ["deepseek_v32", "glm_moe_dsa"])
+def test_an_indexers_float8_is_widened(tmp_path, kind):
+    """As published, the gates' projection is bfloat16 and the key's norm is float32."""
+    entries = {"model_type": kind, "q_lora_rank": 130, "index_n_heads": 3} | SMALL
+    state = random(entries).to_state_dict(PREFIX)
+    gates = state.pop(name := PREFIX + "indexer.weights_proj.weight")
+    state |= {key: torch.randn(128) for key in state if "indexer.k_norm" in key}
+    stored, exact = quantised(state, (128, 128))
+    assert stored[PREFIX + "indexer.wk.weight_scale_inv"].shape == (1, 3)
+    write(tmp_path, stored | {name: gates}, config=entries)
+    config, rounded = fm.LayerConfig.from_hf(entries), {k: x.float() for k, x in exact.items()}
+    expected = fm.LayerParams.from_state_dict(
+        config, rounded | {name: gates}, PREFIX, dtype=torch.bfloat16
+    )
+    assert_same(fm.load_layer(tmp_path, 1), expected)
+
+
+def test_a_layer_that_shares_a_selection_needs_no_indexer_and_passes_over_one(tmp_path):
+    entries = {"model_type": "glm_moe_dsa", "q_lora_rank": 8, "index_topk_pattern": "FS"} | SMALL
+    state = random(entries).to_state_dict(PREFIX)
+    write(tmp_path, state, config=entries)
+    params = fm.load_layer(tmp_path, 1)
+    assert (params.config.top_k, type(params)) == (2048, fm.LayerParams)
+    with pytest.raises(ValueError, match=r"lacks indexer\.wq_b.*layer=\.\.\."):
+        fm.LayerParams.from_state_dict(fm.LayerConfig.from_hf(entries), params.to_state_dict())
+
+
+@pytest.mark.parametrize("entry", [{"indexer_rope_interleave": True}, {"index_topk_freq": 4}])
+def test_indexer_settings_that_transformers_passes_over_are_warned_of(entry):
+    with pytest.warns(UserWarning, match=f"ignores the config's {next(iter(entry))}"):
+        config = fm.LayerConfig.from_hf({"model_type": "deepseek_v32"} | entry, layer=2)
+    assert (config.index_pairing, config.index_heads) == ("halves", 64)
+
+
 def test_one_scale_may_serve_a_whole_matrix():
     params = make_params()
     stored = params.o.to(torch.float8_e4m3fn)

@@ -1,0 +1,126 @@
+"""A sparse layer's indexer: from hidden states to each token's keys."""
+
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import layer_norm, linear
+
+from funcmla.compiler.functions import append
+from funcmla.compiler.indexer import Indexer
+from funcmla.core.batch import Batch, view_of
+from funcmla.core.cache import Cache
+from funcmla.core.rope import turn
+from funcmla.core.selection import select
+from funcmla.core.torch_modes import is_tracked, without_autocast
+from funcmla.layer.config import LayerConfig
+from funcmla.layer.donation import appended
+from funcmla.layer.inputs import Inputs, check_inputs, checked_cache, prepared
+from funcmla.layer.params import IndexedLayerParams, LayerParams
+from funcmla.layer.positions import keeps_all, positions_of
+
+# The models fix it, whatever the epsilon of their other norms.
+_NORM_EPS = 1e-6
+
+
+def index_layer(
+    params: LayerParams,
+    hidden: Float[Tensor, "tokens hidden"],
+    index_cache: Cache,
+    batch: Batch,
+    *,
+    index: Indexer | None = None,
+    positions: Int[Tensor, " tokens"] | None = None,
+    donate: bool = False,
+) -> tuple[Batch, Cache]:
+    """Returns the batch with the layer's selection, and the cache with these tokens' index keys.
+
+    Give that batch to `mla_layer`, for this layer and for those that share its selection. It has
+    no selection if the host can see that no request has more than `top_k` keys. The arguments are
+    as in `mla_layer`, and any selection in `batch` is replaced.
+    """
+    check_inputs(params, hidden, batch, positions, donate)
+    index = checked_index(params.config, index)
+    index_cache = checked_cache("index_cache", index_cache, params.config.index_dim, 0, hidden)
+    batch = view_of(batch, batch.first_head, None)
+    in_batch = positions_of(hidden.shape[0], index_cache, batch)
+    with without_autocast(hidden.device), torch.no_grad():
+        inputs = prepared(params, hidden, batch, in_batch, positions)
+        indexing = indexing_of(params, inputs, index, index_cache, batch)
+    if donate and not torch.compiler.is_compiling() and not is_tracked(index_cache.pages):
+        with indexing.in_place(batch, trusted=True) as index_cache:
+            return indexing.chosen(index_cache, batch), index_cache
+    index_cache = append(index_cache, batch, indexing.keys, donate=donate)
+    return indexing.chosen(index_cache, batch), index_cache
+
+
+class Indexing(NamedTuple):
+    """One step of an indexer, before anything is written."""
+
+    indexer: Indexer
+    cache: Cache
+    keys: Tensor
+    queries: tuple[Tensor, Tensor] | None  # and their gates; None if there is nothing to choose
+
+    def chosen(self, written: Cache, batch: Batch) -> Batch:
+        if self.queries is None:
+            return batch
+        q, gates = self.queries
+        return select(batch, self.indexer(q, written, batch, gates).positions)
+
+    def stand_in(self, batch: Batch) -> Batch:
+        """Returns a batch that passes the same checks as the one that `chosen` will give."""
+        if self.queries is None:
+            return batch
+        return select(batch, self.keys.new_empty(len(self.keys), self.indexer.k, dtype=torch.int32))
+
+    def may_raise(self, batch: Batch) -> bool:
+        """Whether the indexer could refuse a call whose keys `append` has taken."""
+        return (
+            self.indexer.group is not None
+            or self.indexer.backend != "auto"
+            or batch.shard.world > 1
+        )
+
+    def in_place(self, batch: Batch, *, trusted: bool) -> AbstractContextManager[Cache]:
+        return appended(self.cache, batch, self.keys, trusted=trusted and not self.may_raise(batch))
+
+
+def indexing_of(
+    params: LayerParams, inputs: Inputs, index: Indexer, cache: Cache, batch: Batch
+) -> Indexing:
+    config, hidden = params.config, inputs.hidden
+    assert isinstance(params, IndexedLayerParams)
+
+    def turned(x: Tensor) -> Tensor:
+        rope, rest = x.split([config.rope_dim, config.index_dim - config.rope_dim], -1)
+        return torch.cat([turn(config._index_rope, rope, *inputs.rotation), rest], -1).detach()
+
+    with torch.no_grad():
+        norm = params.index_norm, params.index_norm_bias, _NORM_EPS
+        keys = turned(layer_norm(linear(hidden, params.index_k), (config.index_dim,), *norm))
+        if batch.selected is not None or keeps_all(batch, index.k):
+            return Indexing(index, cache, keys, None)
+        q = turned(linear(inputs.low_rank, params.index_q).unflatten(1, (-1, config.index_dim)))
+        gates = linear(hidden, params.index_gates).float() * params.index_q.shape[0] ** -0.5
+    return Indexing(index, cache, keys, (q, gates))
+
+
+def checked_index(config: LayerConfig, index: object) -> Indexer:
+    if config.index_heads is None:
+        raise ValueError(
+            "this layer's config has no index_heads, so it has no indexer; give mla_layer one "
+            "Cache, no index, and for a sparse layer the batch that another's index_layer returned"
+        )
+    if index is None:
+        return config._index
+    if not isinstance(index, Indexer):
+        raise TypeError(f"index must be made by funcmla.indexer, got {type(index).__name__}")
+    if index.k != config.top_k:
+        raise ValueError(
+            f"index keeps {index.k} keys, but params.config.top_k is {config.top_k}; build it with "
+            "that, or change the config with dataclasses.replace"
+        )
+    return index
