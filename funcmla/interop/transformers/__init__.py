@@ -1,4 +1,4 @@
-"""Runs the dense MLA models of Hugging Face transformers on funcmla. See `patch`."""
+"""Runs the MLA models of Hugging Face transformers on funcmla. See `patch`."""
 
 try:
     import transformers as _transformers  # noqa: F401

@@ -1,17 +1,20 @@
 """The attention and mask functions that transformers knows as "funcmla"."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int32
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function
 
+from funcmla.compiler.functions import with_sinks
+from funcmla.core.cache import Cache
+from funcmla.core.selection import select
 from funcmla.core.torch_modes import is_tracked
 from funcmla.core.weights import Weights
-from funcmla.interop.transformers.expansion import checked_weight
+from funcmla.interop.transformers.expansion import checked_weight, swapped
 from funcmla.interop.transformers.history import History, Padded
 from funcmla.interop.transformers.options import Options
 from funcmla.interop.transformers.step import Step
@@ -26,6 +29,19 @@ class Forward:
     step: Step
     history: History | None
     graphs: Any = None  # a `graphs.Graphs`, if this step can be replayed
+    # By their rope width, the rows that later layers read in place of their own.
+    shared: dict[int, Cache] = field(default_factory=dict)
+
+    def pages(self) -> History:
+        """Without a cache, the pages last for one layer alone."""
+        return self.history or History(PageTable.empty(self.options.page_size, self.options.shard))
+
+
+class _Scoring(NamedTuple):
+    scale: float
+    selected: Tensor | None = None  # empty if no request has more keys than the indexer keeps
+    window: int | None = None
+    sinks: Tensor | None = None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -39,9 +55,10 @@ def attend(
     scaling: float,
     dropout: float | None = 0.0,
     funcmla_forward: Forward | None = None,
+    indices: Int32[Tensor, "requests columns k"] | None = None,
     **others: Any,
 ) -> tuple[Float[Tensor, "requests columns heads value"], None]:
-    """Stores the new rows, then attends over the pages."""
+    """Stores the new rows, then attends over the pages, or over just the keys in `indices`."""
     if funcmla_forward is None:
         raise ValueError(
             'attention implementation "funcmla" runs only inside a patched model; call '
@@ -53,16 +70,20 @@ def attend(
             f"funcmla has no attention dropout, but attention_dropout is {dropout} and the model "
             "is training; call model.eval(), or load the model with attention_dropout=0.0"
         )
-    _check_pattern(module, attention_mask, others)
-    layer, device = module.layer_idx, query.device.type
+    # A module that has `indices` makes its mask from them.
+    _check_pattern(module, attention_mask if indices is None else None, others)
+    (latent, rope), device = swapped(module, latent, rope), query.device.type
     weight = checked_weight(module, query, latent, rope)
+    scoring = _Scoring(scaling)
+    if hasattr(module, "indexer"):
+        scoring = _Scoring(scaling, indices, others.get("sliding_window"), others.get("s_aux"))
     if not torch.is_autocast_enabled(device):
-        return _attend(funcmla_forward, layer, query, (latent, rope), weight, scaling), None
+        return _attend(funcmla_forward, module, query, (latent, rope), weight, scoring), None
     # Autocast leaves these in mixed dtypes, and would round funcmla's float32 intermediates.
     dtype = torch.get_autocast_dtype(device)
     query, latent, rope, weight = (tensor.to(dtype) for tensor in (query, latent, rope, weight))
     with torch.autocast(device, enabled=False):
-        return _attend(funcmla_forward, layer, query, (latent, rope), weight, scaling), None
+        return _attend(funcmla_forward, module, query, (latent, rope), weight, scoring), None
 
 
 def _check_pattern(module: Any, mask: Tensor | None, others: dict[str, Any]) -> None:
@@ -86,29 +107,44 @@ def _check_pattern(module: Any, mask: Tensor | None, others: dict[str, Any]) -> 
 
 
 def _attend(
-    forward: Forward, layer: int, query: Tensor, rows: Padded, weight: Tensor, scale: float
+    forward: Forward, module: Any, query: Tensor, rows: Padded, weight: Tensor, scoring: _Scoring
 ) -> Tensor:
     options, step = forward.options, forward.step
     requests, heads, columns, width = query.shape
     # `dcp` refuses too, but only after the write has tied the pages to the autograd graph.
-    if options.group is not None and is_tracked(query, *rows, weight):
+    if options.group is not None and is_tracked(query, *rows, weight, scoring.sinks):
         raise ValueError(
             "a model patched with a group cannot be differentiated; call it under torch.no_grad()"
         )
-    # Without a cache, the pages last for this layer alone.
-    history = forward.history or History(PageTable.empty(options.page_size, options.shard))
-    cache = history.write(layer, step, rows, options.backend)
+    cache = _stored(forward, module, rows)
     weights = Weights.from_kv_b(weight, heads, width - cache.rope_dim)
-    q = query.transpose(1, 2).flatten(0, 1)
-    if step.real.index is None:
-        out = options.attention(scale, True)(q, cache, step.real.batch, weights).out
-    else:
-        out = q.new_zeros(len(q), heads, weights.uv.shape[1])
-        for tokens, causal in ((step.real, True), (step.padding, False)):
-            if tokens is not None:
-                f = options.attention(scale, causal)
-                out[tokens.index_on(q.device)] = f(tokens.pack(q), cache, tokens.batch, weights).out
+    q, batch = query.transpose(1, 2).flatten(0, 1), step.real.batch
+    if scoring.selected is not None and scoring.selected.numel():
+        batch = select(batch, step.real.pack(scoring.selected.flatten(0, 1)))
+    f = options.attention(scoring.scale, True, scoring.window)
+    state = f(step.real.pack(q), cache, batch, weights)
+    if scoring.sinks is not None:
+        state = with_sinks(state, scoring.sinks, backend=options.backend)
+    out = step.real.unpack(state.out, len(q), 0)
+    # An indexer chooses no keys for padding. A window would need its position, which it lacks.
+    padding = step.padding
+    if padding is not None and scoring.selected is None and scoring.window is None:
+        f = options.attention(scoring.scale, False)
+        out[padding.index_on(q.device)] = f(padding.pack(q), cache, padding.batch, weights).out
     return out.reshape(requests, columns, heads, out.shape[2])
+
+
+def _stored(forward: Forward, module: Any, rows: Padded) -> Cache:
+    """Returns the pages that hold `rows`. Mistral Large 4's layers may read an earlier one's."""
+    rope_dim = rows[1].shape[3]
+    if getattr(module, "is_kv_shared_layer", False):
+        earlier = forward.shared.get(rope_dim)
+        if earlier is not None and earlier.pages.device == rows[0].device:
+            return earlier
+    cache = forward.pages().write(module.layer_idx, forward.step, rows, forward.options.backend)
+    if forward.history is not None and getattr(module, "store_full_length_kv", False):
+        forward.shared[rope_dim] = cache
+    return cache
 
 
 def require_causal(*, mask_function: Callable[..., Any], **unused: Any) -> None:

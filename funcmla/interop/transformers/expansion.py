@@ -29,8 +29,19 @@ def keep_latent(
     """Takes the place of `expand_kv`. `own` is one that the instance already had."""
     patched = module.config._attn_implementation == IMPLEMENTATION
     if patched and (torch.compiler.is_compiling() or not _expanding.get()):
-        return latent, rope
+        return swapped(module, latent, rope)
     return own(latent, rope) if own else type(module).expand_kv(module, latent, rope)
+
+
+def swapped(module: Any, latent: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
+    """Swaps a sparse module's axes of heads and columns, or swaps them back.
+
+    Such a module builds a mask with an entry for each query and key column. With the single head
+    in the columns' place, that mask has one entry a query.
+    """
+    if hasattr(module, "indexer"):
+        return latent.transpose(1, 2), rope.transpose(1, 2)
+    return latent, rope
 
 
 def skip_expansion(module: Any) -> None:

@@ -19,7 +19,7 @@ from funcmla.core.lengths import upload
 from funcmla.interop.transformers.attention import Forward
 from funcmla.interop.transformers.cache import PagedCache
 from funcmla.interop.transformers.capture import capture, is_alone, note_thread
-from funcmla.interop.transformers.history import History
+from funcmla.interop.transformers.history import History, Name
 from funcmla.interop.transformers.options import Options
 from funcmla.interop.transformers.replayable import contents, is_watched
 from funcmla.interop.transformers.step import Step, Tokens
@@ -33,10 +33,9 @@ _graphs: weakref.WeakKeyDictionary[History, "Graphs"] = weakref.WeakKeyDictionar
 
 class _Captured(NamedTuple):
     facts: object
-    caches: dict[int, weakref.ref[Cache]]
+    caches: dict[Name, weakref.ref[Cache]]
     replay: Callable[[], None]
-    out: Tensor
-    paired: bool  # with attention weights, which are always None
+    out: Any  # hidden states, or a tuple that may add a selection, and None for attention weights
 
     def writes_to(self, history: History, pool_size: int) -> bool:
         for layer, written in self.caches.items():
@@ -78,17 +77,17 @@ class Graphs:
         if found and found.facts == facts and found.writes_to(history, table.pool_size):
             self._copy_in(arguments)
             found.replay()
-            return (found.out.clone(), None) if found.paired else found.out.clone()
+            return _each(Tensor.clone, found.out)
 
         step = Step(table, Tokens(self.batch, None), None)
         arguments = arguments | {"funcmla_forward": Forward(forward.options, step, history)}
         # This raises any error, compiles the kernels and grows the pages.
         result = _stock(module, arguments)
-        fixed, out = self._copy_in(arguments), torch.empty_like(_hidden_states(result))
-        replay = capture(lambda: out.copy_(_hidden_states(_stock(module, fixed))), self.stream)
+        fixed, out = self._copy_in(arguments), _each(torch.empty_like, result)
+        replay = capture(lambda: _each(Tensor.copy_, out, _stock(module, fixed)), self.stream)
         if replay is not None:
             caches = {layer: weakref.ref(history.layers[layer]) for layer in inside.layers}
-            self._captured[module] = _Captured(facts, caches, replay, out, type(result) is tuple)
+            self._captured[module] = _Captured(facts, caches, replay, out)
         return result
 
     def _described(self, arguments: Arguments, history: History) -> Hashable | None:
@@ -130,9 +129,11 @@ def _stock(module: nn.Module, arguments: Arguments) -> Any:
     return type(module).forward(module, *arguments[""], **named)
 
 
-def _hidden_states(result: Any) -> Tensor:
-    found: Tensor = result[0] if type(result) is tuple else result
-    return found
+def _each(f: Callable[..., Tensor], *results: Any) -> Any:
+    """Maps `f` over the tensors of a module's results."""
+    if type(results[0]) is tuple:
+        return tuple(_each(f, *parts) for parts in zip(*results, strict=True))
+    return None if results[0] is None else f(*results)
 
 
 def graphs_for(

@@ -16,15 +16,22 @@ from funcmla.interop.transformers.table import Copies, Mask, PageTable
 
 # The latent and the rope key, as transformers holds them.
 Padded = tuple[Float[Tensor, "requests 1 columns latent"], Float[Tensor, "requests 1 columns rope"]]
+# A layer's number for its latent rows, and a name with that number for its indexer's.
+Name = int | tuple[str, int]
+INDEX_KEYS, POOLED_KEYS, UNPOOLED_KEYS = "index keys", "pooled keys", "unpooled keys"
+
+
+def without_rope(keys: Float[Tensor, "requests columns width"]) -> Padded:
+    return keys[:, None], keys[:, None, :, :0]
 
 
 @dataclass(eq=False)
 class History:
     table: PageTable
-    layers: dict[int, Cache] = field(default_factory=dict)
+    layers: dict[Name, Cache] = field(default_factory=dict)
     in_forward: bool = False
 
-    def write(self, layer: int, step: Step, rows: Padded, backend: str = "auto") -> Cache:
+    def write(self, layer: Name, step: Step, rows: Padded, backend: str = "auto") -> Cache:
         """Stores the step's real tokens. They count once `step.table` becomes `table`."""
         latent, rope = (step.real.pack(part.flatten(0, 2)) for part in rows)
         widths = latent.shape[1], rope.shape[1]
@@ -45,7 +52,7 @@ class History:
         self.layers[layer] = cache
         return cache
 
-    def read(self, layer: int) -> Padded:
+    def read(self, layer: Name) -> Padded:
         """A copy of one layer's rows, with zeros for padding."""
         cache, table = self.layers[layer], self.table
         # Gathering from the other ranks would hang whenever one rank alone looked at its cache.
@@ -59,8 +66,13 @@ class History:
         padded[torch.tensor(table.real, device=rows.device)] = rows
         return padded[:, None, :, : cache.latent_dim], padded[:, None, :, cache.latent_dim :]
 
-    def refill(self, real: Mask, layers: Iterable[tuple[int, Padded]]) -> None:
+    def refill(self, real: Mask, layers: Iterable[tuple[Name, Padded]]) -> None:
         """Replaces the contents by the real tokens of `layers`."""
+        if any(isinstance(name, tuple) and name[0] == POOLED_KEYS for name in self.layers):
+            raise ValueError(
+                "attention_mask hides a cached token, which this model's indexer has pooled with "
+                "its neighbours; start a new cache with this mask"
+            )
         fresh = History(PageTable.empty(self.table.page_size, self.table.shard, len(real)))
         step = Step.after(fresh.table, real)
         for layer, (latent, rope) in layers:

@@ -13,7 +13,8 @@ from funcmla.interop.transformers.attention import Forward
 from funcmla.interop.transformers.cache import PagedCache, check_cache, make_paged
 from funcmla.interop.transformers.graphs import graphs_for
 from funcmla.interop.transformers.history import History
-from funcmla.interop.transformers.models import attention_modules, check_patched
+from funcmla.interop.transformers.masks import sparse_masks
+from funcmla.interop.transformers.models import SPARSE, check_patched
 from funcmla.interop.transformers.options import IMPLEMENTATION, Options
 from funcmla.interop.transformers.step import Step
 from funcmla.interop.transformers.table import Mask, PageTable
@@ -41,13 +42,16 @@ def begin_forward(
     options: Options = decoder.funcmla_options
     requests, new = inputs[0].shape[:2]
     cache = _cache_of(decoder, kwargs)
-    columns = 0 if cache is None else cache.get_seq_length()
+    columns = 0 if cache is None else int(cache.get_seq_length())
     real = _read_mask(kwargs.get("attention_mask"), requests, columns, new)
+    if type(decoder.config).model_type in SPARSE:
+        masks = sparse_masks(decoder.config, inputs[0], kwargs, real, cache)
+        kwargs = {**kwargs, "attention_mask": masks}
     past = PageTable.empty(options.page_size, options.shard, requests)
     history = None
     if cache is not None:
         if not isinstance(cache, PagedCache):
-            cache = make_paged(cache, real[:, :columns], len(attention_modules(decoder)), options)
+            cache = make_paged(cache, real[:, :columns], decoder, options)
         history = cache.history
         if columns:
             _check_ranks(history.table.shard, options.shard)
@@ -100,7 +104,7 @@ def _cache_of(decoder: Any, kwargs: Arguments) -> DynamicCache | None:
             )
         return None
     if given:
-        return check_cache(given[0])
+        return check_cache(given[0], decoder)
     use_cache = kwargs.get("use_cache")
     if not (decoder.config.use_cache if use_cache is None else use_cache):
         return None

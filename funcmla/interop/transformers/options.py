@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from funcmla.compiler.backends import check_backend
+from funcmla.compiler.indexer import Indexer, indexer
 from funcmla.compiler.jit import Jit
 from funcmla.compiler.preset import mla
 from funcmla.core import checks
 from funcmla.core.groups import Group
+from funcmla.core.mods import sliding_window
 from funcmla.core.plan import alignment
 from funcmla.core.shard import Shard
 
@@ -23,7 +25,10 @@ class Options:
     interleave: int = 1
     cuda_graphs: bool = True
     # Kept here, not in a global cache, so that the group is released with the model.
-    _functions: dict[tuple[float, bool], Jit] = field(
+    _functions: dict[tuple[float, bool, int | None], Jit] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+    _indexers: dict[int, Indexer] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
 
@@ -41,13 +46,23 @@ class Options:
             return Shard()
         return Shard(self.group.rank(), self.group.size(), self.interleave)
 
-    def attention(self, scale: float, causal: bool) -> Jit:
+    def attention(self, scale: float, causal: bool, window: int | None = None) -> Jit:
         """One expression for all layers and steps."""
-        if (scale, causal) not in self._functions:
-            self._functions[scale, causal] = mla(
-                scale, causal=causal, max_keys=self.max_keys, group=self.group, backend=self.backend
+        if (key := (scale, causal, window)) not in self._functions:
+            self._functions[key] = mla(
+                scale,
+                causal=causal,
+                mask_mod=None if window is None else sliding_window(window),
+                max_keys=self.max_keys,
+                group=self.group,
+                backend=self.backend,
             )
-        return self._functions[scale, causal]
+        return self._functions[key]
+
+    def indexer(self, k: int) -> Indexer:
+        if k not in self._indexers:
+            self._indexers[k] = indexer(k, group=self.group, backend=self.backend)
+        return self._indexers[k]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Options":
         """A group cannot be copied, so a model's copies share it."""

@@ -11,7 +11,8 @@ from funcmla.interop.transformers.attention import attend, require_causal
 from funcmla.interop.transformers.expansion import keep_latent, skip_expansion
 from funcmla.interop.transformers.graphs import forward_or_replay
 from funcmla.interop.transformers.hooks import begin_forward, end_forward
-from funcmla.interop.transformers.models import attention_modules, dense_decoder
+from funcmla.interop.transformers.indexer import check_indexer, indexer_of, replace_forward
+from funcmla.interop.transformers.models import attention_modules, decoder_of
 from funcmla.interop.transformers.options import IMPLEMENTATION, Options
 from funcmla.interop.transformers.replayable import OwnForward
 from funcmla.layer.hf_models import warn_of_mistral_scale
@@ -34,10 +35,11 @@ def patch(
     interleave: int = 1,
     cuda_graphs: bool = True,
 ) -> Model:
-    """Gives a dense MLA model funcmla's attention and a paged latent cache, and returns it.
+    """Gives an MLA model funcmla's attention and a paged latent cache, and returns it.
 
     `forward` and `generate` are called as before. Decode reads pages of `page_size` rows in place,
     and prefill expands at most `max_keys` keys at a time. `backend` is that of `funcmla.mla`.
+    A sparse model also gets funcmla's indexer. In a hybrid, linear attention stays as it is.
 
     With a `group`, as in `funcmla.dcp`, every rank runs the same model on the same inputs and
     stores only its shard of the cache. Positions are dealt to the ranks in runs of `interleave`.
@@ -49,8 +51,11 @@ def patch(
     """
     ranks = None if group is None else as_group(group)
     options = Options(page_size, max_keys, backend, ranks, interleave, cuda_graphs)
-    decoder = dense_decoder(model)
+    decoder = decoder_of(model)
     modules = attention_modules(decoder)
+    indexers = [found for module in modules if (found := indexer_of(module)) is not None]
+    for indexer in indexers:
+        check_indexer(indexer, options)
     if type(decoder.config).model_type == "mistral4":
         warn_of_mistral_scale(modules[0].scaling, modules[0].qk_head_dim)
     if not hasattr(decoder, "funcmla_options"):
@@ -58,6 +63,8 @@ def patch(
         decoder.register_forward_hook(end_forward, with_kwargs=True, always_call=True)
     for module in modules:
         skip_expansion(module)
+    for indexer in indexers:
+        replace_forward(indexer)
     for module in (*decoder.layers, *modules):
         # One that is already replaced, as accelerate does to move tensors, stays as it is.
         vars(module).setdefault("forward", OwnForward(forward_or_replay, module))

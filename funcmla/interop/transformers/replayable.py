@@ -9,9 +9,10 @@ from torch.nn.modules import module as torch_module
 
 from funcmla.core.torch_modes import is_autocasting, is_intercepted
 from funcmla.interop.transformers.expansion import change_to
+from funcmla.interop.transformers.history import INDEX_KEYS, Name
 
 # Of a model's own classes, these only launch kernels. Experts may wait for the GPU.
-_PLAIN_ENDINGS = ("DecoderLayer", "Attention", "MLA", "MLP", "RMSNorm")
+_PLAIN_ENDINGS = ("DecoderLayer", "Attention", "Indexer", "MLA", "MLP", "RMSNorm")
 
 
 class OwnForward(partial[Any]):
@@ -20,15 +21,14 @@ class OwnForward(partial[Any]):
 
 class Contents(NamedTuple):
     facts: list[Any]  # what a graph has built in: code, numbers and the weights' addresses
-    layers: list[int]  # of the cache, which it writes
+    layers: list[Name]  # of the cache, which it writes
 
 
 def _only_launches_kernels(kind: type) -> bool:
     if kind.__module__.startswith("transformers.models."):
         return kind.__name__.endswith(_PLAIN_ENDINGS)
-    return (
-        kind in (nn.Linear, nn.Identity, nn.SiLU) or kind.__module__ == "transformers.activations"
-    )
+    plain = nn.Linear, nn.LayerNorm, nn.Identity, nn.SiLU
+    return kind in plain or kind.__module__ == "transformers.activations"
 
 
 def contents(module: nn.Module) -> Contents | None:
@@ -36,7 +36,8 @@ def contents(module: nn.Module) -> Contents | None:
     found, parts = Contents([], []), [module]
     for part in parts:
         kind, fields = type(part), vars(part)
-        if not _only_launches_kernels(kind):
+        # An indexer that pools its keys plans that on the host at each step.
+        if not _only_launches_kernels(kind) or "index_kpool" in fields:
             return None
         # The module's own hooks still run, around the replay.
         if part is not module:
@@ -47,7 +48,9 @@ def contents(module: nn.Module) -> Contents | None:
             if change_to(part):
                 return None
             found.layers.append(fields["layer_idx"])
-        numbers = [x for x in fields.values() if type(x) in (float, bool)]
+        if "index_topk" in fields:
+            found.layers.append((INDEX_KEYS, fields["layer_idx"]))
+        numbers = [x for x in fields.values() if type(x) in (float, bool, int)]
         found.facts.append((kind, kind.forward, numbers))
         for weight in fields["_parameters"].values():
             if type(weight) is nn.Parameter:
@@ -55,7 +58,8 @@ def contents(module: nn.Module) -> Contents | None:
             elif weight is not None:
                 return None
         parts += [child for child in fields["_modules"].values() if child is not None]
-    return found
+    # One that writes no pages has linear attention, whose state a graph would not follow.
+    return found if found.layers else None
 
 
 def is_watched() -> bool:

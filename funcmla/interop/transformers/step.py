@@ -29,6 +29,14 @@ class Tokens:
     def pack(self, padded: Float[Tensor, "all ..."]) -> Float[Tensor, "tokens ..."]:
         return padded if self.index is None else padded[self.index_on(padded.device)]
 
+    def unpack(self, packed: Tensor, count: int, fill: int) -> Tensor:
+        """Undoes `pack` for `count` tokens in all, and gives the others `fill`."""
+        if self.index is None:
+            return packed
+        padded = packed.new_full((count, *packed.shape[1:]), fill)
+        padded[self.index_on(packed.device)] = packed
+        return padded
+
 
 @dataclass(frozen=True, eq=False)
 class Step:

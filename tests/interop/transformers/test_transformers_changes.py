@@ -171,7 +171,7 @@ def test_the_name_in_the_first_releases_pickles_is_still_there():
     assert pickle.loads(stored) is expansion.keep_latent
 
 
-@pytest.mark.parametrize("kind", ["dots3_note", "deepseek_v32", "llama", "t5", "vit", "llava"])
+@pytest.mark.parametrize("kind", ["deepseek_v4", "llama", "t5", "vit", "llava"])
 def test_other_configs_are_refused_by_name(kind):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {kind}")

@@ -61,7 +61,7 @@ def test_copies_and_checkpoints_of_a_patched_model(models, device, tmp_path):
         assert_close(other(ids).logits, stock(ids).logits)
 
 
-@pytest.mark.parametrize("kind", ["llama", "deepseek_v32", "kimi_linear", "mistral_large4_text"])
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v4"])
 def test_other_models_are_refused_by_name_and_unchanged(kind):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {kind}")
