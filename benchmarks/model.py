@@ -98,9 +98,9 @@ def filled_cache(model: Any, batch: int, cached: int) -> Any:
 
 
 @torch.no_grad()
-def decode(model: Any, ids: Tensor, cached: int, steps: int) -> Decoded:
+def decode(model: Any, ids: Tensor, cache: Any, steps: int) -> Decoded:
     """Medians of eager steps. As in `generate`, each has a mask and starts on an idle device."""
-    on_gpu, cache = ids.is_cuda, filled_cache(model, len(ids), cached)
+    on_gpu, cached = ids.is_cuda, cache.get_seq_length()
     wait = torch.cuda.synchronize if on_gpu else torch.cpu.synchronize
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     arguments = {name: cache, "attention_mask": ids.new_ones(len(ids), cached + 1)}
@@ -140,7 +140,7 @@ def main() -> None:
     }
     for name, prepare in ways.items():
         results[name] = whole, host, peak, _ = decode(
-            prepare(model), ids, options.cached, options.steps
+            prepare(model), ids, filled_cache(model, options.batch, options.cached), options.steps
         )
         memory = "" if peak is None else f"{peak / 2**30:.2f}"
         command.print_row(name, f"{whole:.2f}", f"{host:.2f}", memory)

@@ -8,6 +8,7 @@ import random
 import pytest
 import torch
 
+import funcmla as fm
 from benchmarks import sweep
 from benchmarks.__main__ import summarise
 from benchmarks.results import Result, ratios, wrong
@@ -57,10 +58,11 @@ def test_the_sweep_repeats_and_spans_its_ranges(seed):
 
 
 @pytest.mark.parametrize(
-    "name", ["__main__", "sweep", "route", "host", "scaling", "model", "engine.__main__"]
+    "name",
+    ["__main__", "sweep", "route", "host", "scaling", "model", "sparse_model", "engine.__main__"],
 )
 def test_each_command_says_that_it_needs_a_gpu(monkeypatch, name):
-    if name == "model":
+    if name.endswith("model"):
         pytest.importorskip("transformers")
     main = importlib.import_module(f"benchmarks.{name}").main
     monkeypatch.setattr("sys.argv", [name])
@@ -104,3 +106,28 @@ def test_the_model_benchmark_notices_wrong_attention(model_benchmark, monkeypatc
     monkeypatch.setattr(model_benchmark, "patch", with_a_wrong_scale)
     with pytest.raises(SystemExit, match="wrong on the patched model's logits"):
         model_benchmark.main()
+
+
+@pytest.mark.parametrize("scale", [1, 4], ids=["right", "wrong"])
+def test_the_sparse_model_benchmark(monkeypatch, tmp_path, device, scale):
+    pytest.importorskip("transformers", minversion="5.27")
+    sizes = "--layers 1 --tokens 48 --chunk 16 --mlp 16 --vocabulary 64 --steps 2"
+    options = [*sizes.split(), "--device", device, "--json", str(report := tmp_path / "out.json")]
+    monkeypatch.setattr("sys.argv", ["sparse_model", *options])
+    module = importlib.import_module("benchmarks.sparse_model")
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "index_n_heads": 16}
+    small = heads | {"hidden_size": 1024, "q_lora_rank": 256, "index_topk": 12}
+    monkeypatch.setattr(module, "ATTENTION", module.ATTENTION | small)
+    monkeypatch.setattr(
+        "funcmla.interop.transformers.options.mla",
+        lambda right, **options: fm.mla(right * scale, **options),
+    )
+    if scale != 1:
+        with pytest.raises(SystemExit, match="wrong on the patched model's attention"):
+            module.main()
+        return
+    module.main()
+    found = json.loads(report.read_text())
+    # Exactly 0 would mean that one attention had run twice.
+    assert found["errors"]["attention"] > 0
+    assert (found["stock"]["prefill_peak_bytes"] is not None) == (device == "cuda")
