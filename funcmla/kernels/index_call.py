@@ -118,7 +118,7 @@ def best_keys(
 
     def one_pass(skipped: int, first: int, best: Best) -> None:
         stop = min(first + step, tokens)
-        own = operands._replace(q=_from(operands.q, first), gates=_from(operands.gates, first))
+        own = Operands(_from(operands.q, first), _from(operands.gates, first), *operands[2:])
         shared = {"requests": requests, "extents": extents}
         window = {"operands": own, "window": (first, stop, skipped, most), "out": rows}
         slots = (stop - 1) // block - first // block + requests.size + 1
