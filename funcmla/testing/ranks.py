@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.batch import Batch, host_batch, on_host
-from funcmla.core.cache import Cache, stored, with_pages
+from funcmla.core.batch import Batch, host_batch, on_host, viewed_like
+from funcmla.core.cache import Cache, stored, with_stored_rows
 from funcmla.core.groups import Group, Wait
 from funcmla.core.paging import bound_to, read_rows
 from funcmla.core.shard import Shard
@@ -134,7 +134,8 @@ def shard_cache(
 ) -> list[tuple[Cache, Batch]]:
     """Each rank's cache and batch, from a whole cache and the `host_batch` that reads it.
 
-    The shards are copies, bit for bit, with one new block table that serves all ranks.
+    The shards are copies, bit for bit, with one new block table that serves all ranks. Each
+    rank's batch keeps any selection.
     """
     batch = bound_to(cache, batch)
     shards = [Shard(rank, world, interleave) for rank in range(checks.integer("world", world, 1))]
@@ -152,6 +153,6 @@ def shard_cache(
             held = shard.position(torch.arange(shard.local_len(len(rows)), device=rows.device))
             pages[first:].flatten(0, 1)[: len(held)] = rows[held]
         own = host_batch(query_lens, seq_lens, table, shard=shard)
-        own_cache = with_pages(cache, pages)
-        pieces.append((own_cache, bound_to(own_cache, own)))
+        own_cache = with_stored_rows(cache, pages)
+        pieces.append((own_cache, viewed_like(bound_to(own_cache, own), batch)))
     return pieces
