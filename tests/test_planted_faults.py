@@ -10,7 +10,16 @@ import pytest
 import torch
 from hypothesis import Phase, settings
 
-from properties import test_dcp, test_merge, test_plans, test_shards, test_transforms
+from properties import (
+    test_dcp,
+    test_indexer,
+    test_merge,
+    test_packed,
+    test_plans,
+    test_selection,
+    test_shards,
+    test_transforms,
+)
 from properties.settings import F32, Setting
 
 PLAN = test_plans.test_a_plan_covers_each_key_once_aligned_and_within_budget
@@ -115,6 +124,24 @@ FAULTS = {
         "(world, -1)).transpose(0, 1)",
         "(-1, world)).movedim(2, 0)",
         PRESET,
+    ),
+    "a selected key read from another rank's slot": (
+        "core.selection:rows_at",
+        " & (shard.position(local) == positions)",
+        "",
+        test_selection.test_a_selection_over_ranks_equals_one_rank,
+    ),
+    "the ranks' best keys left in rank order": (
+        "compiler.indexer:Indexer.evaluate",
+        "positions.sort(1)",
+        "positions, torch.arange(positions.shape[1]).expand(positions.shape)",
+        test_indexer.test_every_rank_gets_the_list_of_one_rank,
+    ),
+    "a page's scales stored by row": (
+        "core.cache:has_whole_rows",
+        'cache.format is None or cache.format.scales == "row"',
+        "True",
+        test_packed.test_a_rank_gathers_the_rounding_of_what_it_appended,
     ),
     "a kernel's mask from local lengths": (
         "kernels.device.requests:visible_keys",
