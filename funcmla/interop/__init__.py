@@ -6,6 +6,6 @@ from types import ModuleType
 
 def __getattr__(name: str) -> ModuleType:
     """Imports a submodule when it is first used, as some need an extra installed."""
-    if name in ("flash_attn", "flash_mla", "lse", "transformers", "triton", "vllm"):
+    if name in ("deep_gemm", "flash_attn", "flash_mla", "lse", "transformers", "triton", "vllm"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

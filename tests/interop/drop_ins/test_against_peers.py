@@ -12,8 +12,14 @@ import pytest
 import torch
 
 from benchmarks.loading import load_peers
-from funcmla.interop import flash_attn, flash_mla, vllm
+from funcmla.interop import deep_gemm, flash_attn, flash_mla, vllm
 from funcmla.testing import TOLERANCES
+from tests.interop.drop_ins.sparse_calls import (
+    logits_call,
+    paged_logits_call,
+    sparse_decode_call,
+    sparse_prefill_call,
+)
 
 pytestmark = pytest.mark.hopper
 
@@ -193,3 +199,46 @@ def test_merge_attn_states(real_merge, empty, with_context):
         merge(out, outs[0], lses[0], outs[1], lses[1], lse, with_context)
         results.append((out, lse))
     assert_agree(*results)
+
+
+# FlashMLA takes 64 or 128 heads, lists in whole tiles, and no index past the cache.
+AS_FLASHMLA_NEEDS = {"heads": 64, "k": 128, "beyond": False}
+
+
+@pytest.mark.parametrize("options", [False, True], ids=["plain", "sinks and lengths"])
+def test_flash_mla_sparse_prefill(peers, options):
+    real = needed(peers, "flashmla", "FlashMLA").sparse_prefill_fwd
+    call, _ = sparse_prefill_call("cuda", options=options, **AS_FLASHMLA_NEEDS)
+    q, kv, indices, scale, sinks, lengths = call.values()
+    out, peaks, lse = flash_mla.flash_mla_sparse_fwd(**call)
+    theirs = real(q, kv, indices, scale, 512, sinks, lengths)
+    assert_agree((out, peaks), theirs[:2])
+    assert_agree((out, lse), theirs[::2])
+
+
+@pytest.mark.parametrize(("size", "extra"), [(656, False), (528, False), (584, False), (584, True)])
+def test_flash_mla_sparse_decode(peers, size, extra):
+    real = needed(peers, "flashmla", "FlashMLA").sparse_decode_fwd
+    call, _ = sparse_decode_call(
+        "cuda", size, lengths=size == 584, extra=extra, **AS_FLASHMLA_NEEDS
+    )
+    first = map(call.get, ["q", "k_cache", "indices", "topk_length", "attn_sink"])
+    second = map(call.get, ["extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"])
+    theirs = real(*first, None, None, *second, 512, call["softmax_scale"], call.get("kv_format"))
+    assert_agree(flash_mla.flash_mla_with_kvcache(**call), theirs)
+
+
+@pytest.mark.parametrize("in_pages", [False, True], ids=["flat", "paged"])
+def test_deep_gemm(in_pages):
+    real = pytest.importorskip("deep_gemm")
+    call, expected = (paged_logits_call if in_pages else logits_call)("cuda")
+    results = []
+    for module in (deep_gemm, real):
+        if in_pages:
+            schedule = call["context_lens"], 64, module.get_num_sms()
+            call["schedule_meta"] = module.get_paged_mqa_logits_metadata(*schedule)
+        function = module.fp8_fp4_paged_mqa_logits if in_pages else module.fp8_fp4_mqa_logits
+        results.append(function(**call))
+    assert results[0].shape == results[1].shape
+    for mine, theirs, exact in zip(*results, expected, strict=True):
+        assert torch.equal(mine[: len(exact)], theirs[: len(exact)])

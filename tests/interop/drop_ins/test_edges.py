@@ -40,7 +40,7 @@ UNSUPPORTED = {
     "flash_mla": {
         "is_fp8_kvcache": True,
         "enable_batch_invariant": True,
-        **dict.fromkeys(["indices", "attn_sink", "topk_length", "extra_topk_length"], SOME),
+        **dict.fromkeys(["kv_format", "attn_sink", "topk_length", "extra_topk_length"], SOME),
         **dict.fromkeys(["extra_k_cache", "extra_indices_in_kvcache"], SOME),
     },
     "flash_attn": {"dropout_p": 0.1, "block_table": SOME},
@@ -125,6 +125,7 @@ def test_torch_compile_traces_one_graph_with_the_same_effect(device, which):
 
 
 def test_the_drop_ins_import_without_triton():
-    modules = ", ".join(f"funcmla.interop.{name}" for name in ("flash_mla", "flash_attn", "vllm"))
+    names = "deep_gemm", "flash_mla", "flash_attn", "vllm"
+    modules = ", ".join(f"funcmla.interop.{name}" for name in names)
     program = f"import sys; sys.modules['triton'] = None; import {modules}"
     subprocess.run([sys.executable, "-c", program], check=True)
