@@ -99,3 +99,11 @@ def test_own_transforms_keep_the_laws_and_run_as_kernels():
     names = ["by_heads", "near_and_far", "ring"]
     assert re.findall(r"(\w+) keeps the laws", printed) == names
     assert re.findall(r"(\w+) is right in these kernels: .*(?:decode|prefill)", printed) == names
+
+
+def test_sparse_equals_dense_only_when_k_covers_the_context():
+    printed = run("sparse")
+    assert "656 + 132 bytes" in printed and "4 of 4 ranks" in printed
+    few, every = (numbers(f"k = {k}: .* dense attention by #", printed)[0] for k in (128, 1000))
+    assert few > 0.1 and every < 2**-5
+    assert numbers("scales the output by #", printed) == [0.5]
