@@ -15,23 +15,26 @@ from properties.settings import F32, F64, SETTINGS, Setting
 from properties.storage import E4M3, converted, rounded, uneven
 
 WHOLE = fm.Shard()
-_BY_DEFAULT = [Setting("torch", "cpu", F64), Setting("triton", "cpu", F32)]
+_IN_PYTORCH, _INTERPRETED = Setting("torch", "cpu", F64), Setting("triton", "cpu", F32)
 
 
-def _on(wanted):
-    params = [
-        pytest.param(s, id=p.id, marks=[*p.marks, *[pytest.mark.thorough] * slow])
-        for p in SETTINGS
-        for s in p.values
-        for slow in [s.device == "cpu" and s not in _BY_DEFAULT]
-        if s.device == "cpu" or wanted(s)
-    ]
+def _in_settings(usual, model=None):
+    """The CPU's settings, thorough unless `usual`, and the GPU's, of one model if it is named."""
+    params = []
+    for param in SETTINGS:
+        (setting,) = param.values
+        slow = setting.device == "cpu" and setting not in usual
+        if setting.device == "cpu" or model in (None, setting.model):
+            marks = [*param.marks, *[pytest.mark.thorough] * slow]
+            params.append(pytest.param(setting, id=param.id, marks=marks))
     return pytest.mark.parametrize("setting", params)
 
 
-at_all_widths = _on(lambda setting: True)
+at_all_widths = _in_settings([_IN_PYTORCH, _INTERPRETED])
 # A GPU compiles a kernel for each storage as well, so there they are tried at DeepSeek's widths.
-at_real_widths = _on(lambda setting: setting.model == "deepseek")
+at_real_widths = _in_settings([_IN_PYTORCH, _INTERPRETED], "deepseek")
+# For a law that makes many calls, which are slow in the interpreter.
+seldom_interpreted = _in_settings([_IN_PYTORCH], "deepseek")
 fewer = settings(max_examples=settings().max_examples // 2)
 
 # Small widths that can be packed, each with its block.

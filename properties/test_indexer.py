@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import funcmla as fm
 from funcmla.testing import TOLERANCES, strategies
-from properties.sparse_cases import at_real_widths, fewer, indexed_cases
+from properties.sparse_cases import at_real_widths, fewer, indexed_cases, seldom_interpreted
 
 # Hopper sums float8 products in about 14 bits, and drops the rest at each of several steps.
 FLOAT8_SUMS = 2**-11
@@ -46,7 +46,7 @@ def test_no_key_left_out_beats_one_taken(setting, data, on_device):
         assert left_out.max() <= scores.min()
 
 
-@at_real_widths
+@seldom_interpreted
 @fewer
 @given(data=st.data())
 def test_ties_go_to_the_lower_position(setting, data):
@@ -59,7 +59,7 @@ def test_ties_go_to_the_lower_position(setting, data):
         assert list(pairs) == sorted(ranked[: indexed.k])
 
 
-@at_real_widths
+@seldom_interpreted
 @fewer
 @given(data=st.data(), whole_numbers=st.booleans())
 def test_the_list_is_the_same_however_a_prompt_is_cut_into_steps(setting, data, whole_numbers):
@@ -76,7 +76,7 @@ def test_the_list_is_the_same_however_a_prompt_is_cut_into_steps(setting, data, 
             assert_same_selection(found, fm.Selection(*(part[own] for part in whole)))
 
 
-@at_real_widths
+@seldom_interpreted
 @fewer
 @given(
     data=st.data(),
@@ -92,7 +92,7 @@ def test_every_rank_gets_the_list_of_one_rank(setting, data, shard, on_device, w
         assert_same_selection(found, expected)
 
 
-@at_real_widths
+@seldom_interpreted
 @fewer
 @given(data=st.data(), padding=st.integers(0, 3), spare=st.integers(0, 9))
 def test_a_padded_device_batch_gives_the_list_of_a_host_batch(setting, data, padding, spare):

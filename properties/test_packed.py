@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import funcmla as fm
 from funcmla.testing import strategies
-from properties.sparse_cases import at_real_widths, fewer, stored_cases
+from properties.sparse_cases import at_real_widths, fewer, seldom_interpreted, stored_cases
 from properties.storage import pack, rounded
 
 PACKED = ("row", "page")
@@ -43,7 +43,7 @@ def test_a_rank_gathers_the_rounding_of_what_it_appended(setting, data, shard, s
     torch.testing.assert_close(found.rows, rows.float(), rtol=2**-4, atol=2**-9 * largest_scale)
 
 
-@at_real_widths
+@seldom_interpreted
 @fewer
 @given(data=st.data(), shard=st.none() | strategies.shards(max_world=2))
 def test_dense_attention_equals_the_oracle_over_what_is_packed(setting, data, shard):

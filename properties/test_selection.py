@@ -13,6 +13,7 @@ from properties.sparse_cases import (
     at_all_widths,
     at_real_widths,
     fewer,
+    seldom_interpreted,
     sparse_cases,
     stored_cases,
 )
@@ -47,7 +48,7 @@ def test_a_repeated_position_counts_each_time(setting, data, on_device):
     sparse.assert_equals_oracle(lambda _: fm.mla(sparse.case.scale), on_device=on_device)
 
 
-@at_real_widths
+@seldom_interpreted
 @given(data=st.data(), shard=st.none() | some_ranks)
 def test_any_nesting_keeps_a_selection(setting, data, shard):
     sparse = data.draw(sparse_cases(setting, ANY_STORAGE, max_requests=2))
@@ -60,7 +61,7 @@ def test_any_nesting_keeps_a_selection(setting, data, shard):
     sparse.assert_equals_oracle(lambda group: nesting.build(attend, group), shard)
 
 
-@at_real_widths
+@seldom_interpreted
 @fewer
 @given(data=st.data(), shard=some_ranks, how=st.sampled_from(["keys", "states", "ring"]))
 def test_a_selection_over_ranks_equals_one_rank(setting, data, shard, how):
@@ -75,7 +76,7 @@ def test_a_selection_over_ranks_equals_one_rank(setting, data, shard, how):
     sparse.assert_equals_oracle(build, shard, how == "states" and data.draw(st.booleans()))
 
 
-@at_real_widths
+@seldom_interpreted
 @fewer
 @given(data=st.data(), interleave=st.sampled_from([1, 3, 16]))
 def test_the_preset_keeps_a_selection_with_sharded_heads(setting, data, interleave):
@@ -92,7 +93,7 @@ def test_the_preset_keeps_a_selection_with_sharded_heads(setting, data, interlea
     assert_equal_states(joined, sparse.expected())
 
 
-@at_real_widths
+@seldom_interpreted
 @fewer
 @given(data=st.data(), shard=st.none() | strategies.shards(max_world=2))
 def test_mods_see_a_selections_true_positions(setting, data, shard):
@@ -106,7 +107,7 @@ def test_mods_see_a_selections_true_positions(setting, data, shard):
     sparse.assert_equals_oracle(lambda group: nesting.build(attend, group), shard, **drawn)
 
 
-@at_real_widths
+@seldom_interpreted
 @fewer
 @given(data=st.data(), spare=st.sampled_from([0, 1, 50]))
 def test_with_k_at_least_the_context_sparse_equals_dense(setting, data, spare):

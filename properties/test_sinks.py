@@ -8,7 +8,12 @@ from hypothesis import strategies as st
 
 import funcmla as fm
 from funcmla.testing import assert_equal_states, strategies
-from properties.sparse_cases import at_all_widths, at_real_widths, fewer, sparse_cases
+from properties.sparse_cases import (
+    at_all_widths,
+    fewer,
+    seldom_interpreted,
+    sparse_cases,
+)
 
 logits = st.sampled_from([0.0, 2.5, -3.0, 90.0, -120.0, -math.inf])
 
@@ -25,7 +30,7 @@ def with_one_more_key(state, sinks):
     return out * (keys / total).nan_to_num(0)[..., None], total.log()
 
 
-@at_real_widths
+@seldom_interpreted
 @fewer
 @given(data=st.data(), shard=st.none() | strategies.shards(max_world=2))
 def test_a_sink_after_any_nesting_is_one_more_key(setting, data, shard):
