@@ -1,6 +1,7 @@
 """The drop-ins beside the real functions, on the same inputs.
 
-FUNCMLA_PEERS names an archive from `python -m benchmarks.pack_peers`.
+FUNCMLA_PEERS names an archive from `python -m benchmarks.pack_peers`, and FUNCMLA_INDEX_PEERS one
+from `python -m benchmarks.sparse.pack_peers`.
 """
 
 import itertools
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 from benchmarks.loading import load_peers
+from benchmarks.sparse.peers import IndexPeers
 from funcmla.interop import deep_gemm, flash_attn, flash_mla, vllm
 from funcmla.testing import TOLERANCES
 from tests.interop.drop_ins.sparse_calls import (
@@ -32,6 +34,12 @@ LSE_TOLERANCE = 2**-8
 def peers():
     archive = os.environ.get("FUNCMLA_PEERS")
     return load_peers(Path(archive) if archive else None)
+
+
+@pytest.fixture(scope="module")
+def index_peers():
+    archive = os.environ.get("FUNCMLA_INDEX_PEERS")
+    return IndexPeers(Path(archive) if archive else None)
 
 
 @pytest.fixture(autouse=True)
@@ -229,8 +237,9 @@ def test_flash_mla_sparse_decode(peers, size, extra):
 
 
 @pytest.mark.parametrize("in_pages", [False, True], ids=["flat", "paged"])
-def test_deep_gemm(in_pages):
-    real = pytest.importorskip("deep_gemm")
+def test_deep_gemm(index_peers, in_pages):
+    if (real := index_peers.deep_gemm) is None:
+        pytest.skip("needs DeepGEMM, from FUNCMLA_INDEX_PEERS or an installed vLLM")
     call, expected = (paged_logits_call if in_pages else logits_call)("cuda")
     results = []
     for module in (deep_gemm, real):
