@@ -11,7 +11,7 @@ from funcmla.core.cache import Cache, stored_width
 from funcmla.core.limits import Limits
 from funcmla.core.weights import Weights
 from funcmla.kernels.targets import TARGETS, target_of
-from funcmla.kernels.tiles import MOST_MASK_BYTES, decode_workspace
+from funcmla.kernels.tiles import MOST_MASK_BYTES, decode_workspace, selection_workspace
 from funcmla.transforms.absorb import Absorb
 from funcmla.transforms.chunked import Chunked
 from funcmla.transforms.dcp import MovingKeys, MovingStates
@@ -59,6 +59,7 @@ def workspace_bound(
     forms = (form(options, cache, weights, limits, rows) for form in (_absorbed, _expanded))
     # The lists may be copied for their layout, and again to pack a rank's own keys.
     lists = 2 * limits.tokens * checks.integer("selected", selected) * FLOAT32
+    lists += selection_workspace(_cores(cache), cache.latent_dim) if selected else 0
     held = queries + new_rows + lists + _plans(options, cache, limits)
     return held + max(joining, *forms) + SPARE
 
@@ -100,6 +101,12 @@ def _check_model(mla: Jit, cache: Cache, weights: Weights) -> None:
         )
 
 
+def _cores(cache: Cache) -> int:
+    device = cache.pages.device
+    targets = [target_of(device)] if device.type == "cuda" else TARGETS.values()
+    return max(target.cores for target in targets)
+
+
 def _absorbed(options: _Options, cache: Cache, weights: Weights, limits: Limits, rows: int) -> int:
     size, latent, world = weights.uk.itemsize, cache.latent_dim, options.world
     query, state = (latent + cache.rope_dim) * size, latent * size + FLOAT32
@@ -110,11 +117,8 @@ def _absorbed(options: _Options, cache: Cache, weights: Weights, limits: Limits,
         each_row += (1 + 2 * world) * query + 3 * world * state
     elif world:
         each_row += (2 + world) * state
-    device = cache.pages.device
-    targets = [target_of(device)] if device.type == "cuda" else TARGETS.values()
-    cores = max(target.cores for target in targets)
     spans = 4 * FLOAT32 * limits.requests
-    return rows * each_row + decode_workspace(cores, latent) + spans + 256 * world
+    return rows * each_row + decode_workspace(_cores(cache), latent) + spans + 256 * world
 
 
 def _expanded(options: _Options, cache: Cache, weights: Weights, limits: Limits, rows: int) -> int:

@@ -95,6 +95,7 @@ HOPPER_FLOAT8 = (
     Tile(64, 128, 8, 2),
 )
 INDEX = IndexTile(64, 128, 2, 4, 3)
+LOOKED_UP = 1024  # entries of a selection that the portable kernel turns into slots at once
 MOST_MASK_BYTES = 2**28  # of prefill's mask, when it is evaluated ahead as bits
 
 
@@ -103,6 +104,11 @@ def decode_workspace(cores: int, latent: int) -> int:
     tables = (*TILES.values(), UNKNOWN, FLOAT32)
     tiles = [*HOPPER_FLOAT8, *(tile for table in tables for tile in table.decode + table.float8)]
     return 4 * cores * max(tile.per_core * partial_floats(tile.rows, latent) for tile in tiles)
+
+
+def selection_workspace(cores: int, latent: int) -> int:
+    """Returns the most bytes that the portable kernel takes for its programs' slots and keys."""
+    return 2 * cores * -(-latent // _STREAMED[0].streamed) * 2 * LOOKED_UP * 8
 
 
 def partial_floats(rows: int, latent: int) -> int:

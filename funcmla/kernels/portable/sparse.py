@@ -1,9 +1,13 @@
 """Absorbed attention in which each token reads the rows that its own list names."""
 
+import math
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from funcmla.kernels.arguments import dense
 from funcmla.kernels.decode_call import Decode, launch_split
 from funcmla.kernels.device.decode_work import walking, write_record
 from funcmla.kernels.device.formats import PLAIN, load_scale
@@ -17,68 +21,86 @@ from funcmla.kernels.device.selected_work import (
     keys_at,
     load_positions,
     next_list,
-    tiles_in_use,
 )
 from funcmla.kernels.device.softmax import FLOOR, softmax_end
 from funcmla.kernels.portable.decode import tiled
 from funcmla.kernels.runtime.launch import Launcher
 from funcmla.kernels.targets import Target
+from funcmla.kernels.tiles import LOOKED_UP
+
+ENTRIES = tl.constexpr(LOOKED_UP)
 
 
 @triton.jit
-def _look_up(requests, table, owner, positions, PAGE: tl.constexpr):
-    """Returns the keys at some positions, with -1 for those not seen, and their pages."""
-    key = keys_at(requests, owner.sight, positions)
-    return key, load_page(table, owner.request, tl.maximum(key, 0) // PAGE, key >= 0)
+def _look_up(requests, table, owner, positions, slots, PAGE: tl.constexpr, MODS: tl.constexpr):
+    """Writes the positions' slots, or -1, and returns how many entries reach to the last real one.
+
+    In the loop over tiles, each thread would repeat this for every row that it helps to load.
+    """
+    key, entry = keys_at(requests, owner.sight, positions), tl.arange(0, ENTRIES)
+    page = load_page(table, owner.request, key.to(tl.uint32) // PAGE, key >= 0)
+    slot = page.to(slots.dtype.element_ty) * PAGE + (key.to(tl.uint32) % PAGE).to(tl.int32)
+    tl.debug_barrier()
+    tl.store(slots + entry, tl.where(key >= 0, slot, -1))
+    if MODS.mask is not None or MODS.score is not None:
+        tl.store(slots + ENTRIES + entry, tl.maximum(key, 0))
+    count = tl.max(tl.where(key >= 0, entry + 1, 0), 0)
+    tl.debug_barrier()
+    return count
 
 
 @triton.jit
 def sparse_decode(
-    q_latent, q_rope, pages, cache_scale, requests, table, split, out, lse, scale,
+    q_latent, q_rope, pages, cache_scale, requests, table, split, out, lse, scale, scratch,
     LATENT: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, WIDTHS: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, MODS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, EVEN: tl.constexpr, MODS: tl.constexpr,
 ):  # fmt: skip
+    """`EVEN` says that the rows lie at equal steps, from one page to the next too."""
     dtype: tl.constexpr = q_latent.base.dtype.element_ty
     stored_scale = 1.0 if WIDTHS.format == PLAIN else load_scale(cache_scale)
     scale *= stored_scale
     COLUMNS: tl.constexpr = WIDTHS.columns
     ACROSS: tl.constexpr = (LATENT + COLUMNS - 1) // COLUMNS
     first_column = tl.program_id(0) % ACROSS * COLUMNS
+    slots = scratch.base + (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * 2 * ENTRIES
     walk = begin_lists(split, tl.program_id(0) // ACROSS)
     while walking(walk, requests):
         piece, extent, walk = next_list(walk, requests, split, ROWS, KEYS)
         if piece.tiles > 0:
-            token, entry = piece.request, piece.first_key + tl.arange(0, KEYS)
-            first = load_positions(requests, piece, entry)
-            positions = load_positions(requests, piece, entry + KEYS)
+            token, entry = piece.request, tl.arange(0, ENTRIES)
+            positions = load_positions(requests, piece, piece.first_key + entry)
             head = piece.first_row - token * requests.heads + tl.arange(0, ROWS)
             q_live = tl.arange(0, ROWS) < piece.rows
-            owner = find_owner(requests, table, token, tl.arange(0, 128))
-            next_key, page = _look_up(requests, table, owner, first, PAGE)
             held = load_queries(q_latent, q_rope, token, head, q_live, WIDTHS)
-            tiles = tiles_in_use(requests, piece, tl.arange(0, 512), KEYS)
+            owner = find_owner(requests, table, token, tl.arange(0, 128))
             position, origin = token + owner.sight.shift, owner.sight.origin
             queries = Rows(owner.request, head[:, None], token, position, origin)
 
             top, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
             sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-            for done in tl.range(0, tiles * KEYS, KEYS, disable_licm=ROWS > 32):
-                key, live = tl.maximum(next_key, 0), next_key >= 0
-                seen = live[None, :]
-                if MODS.mask is not None:
-                    seen &= mask_of(requests, queries, key[None, :], MODS) & q_live[:, None]
-                    live = tl.max(seen.to(tl.int32), 0) > 0  # a hidden row may hold NaN
-                keys = KeyTile(pages, offsets(pages, page, key % PAGE), live, (page, key % PAGE))
-                # The loop carries pages one tile ahead and positions two, so no load waits.
-                next_key, page = _look_up(requests, table, owner, positions, PAGE)
-                positions = load_positions(requests, piece, entry + done + 2 * KEYS)
-                scores, latent = score_tile(held, keys, first_column, dtype, ROWS, WIDTHS)
-                scores = rescored(requests, scores, scale, queries, key[None, :], MODS)
-                scores = tl.where(seen, scores, -float("inf"))
-                weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
-                sums = tl.dot(
-                    weights.to(dtype), latent, sums * shrink[:, None], input_precision="ieee"
-                )
+            for first in range(piece.first_key, piece.sight.key_to, ENTRIES):
+                if first > piece.first_key:
+                    positions = load_positions(requests, piece, first + entry)
+                count = _look_up(requests, table, owner, positions, slots, PAGE, MODS)
+                upcoming = tl.load(slots + tl.arange(0, KEYS))
+                for done in tl.range(0, count, KEYS, disable_licm=ROWS > 32):
+                    slot, at = upcoming, slots + done + tl.arange(0, KEYS)
+                    # The loop carries the next tile's slots, so the tile's loads never wait.
+                    upcoming = tl.load(at + KEYS)
+                    live, key = slot >= 0, tl.load(at + ENTRIES)[None, :]
+                    seen = live[None, :]
+                    if MODS.mask is not None:
+                        seen &= mask_of(requests, queries, key, MODS) & q_live[:, None]
+                        live = tl.max(seen.to(tl.int32), 0) > 0  # a hidden row may hold NaN
+                    page, row = (slot * 0, slot) if EVEN else (slot // PAGE, slot % PAGE)
+                    keys = KeyTile(pages, offsets(pages, page, row), live, (page, row))
+                    scores, latent = score_tile(held, keys, first_column, dtype, ROWS, WIDTHS)
+                    scores = rescored(requests, scores, scale, queries, key, MODS)
+                    scores = tl.where(seen, scores, -float("inf"))
+                    weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
+                    sums = tl.dot(
+                        weights.to(dtype), latent, sums * shrink[:, None], input_precision="ieee"
+                    )
 
             top *= remaining_scale(scale, MODS)
             norm, row_lse = softmax_end(top, total)
@@ -96,4 +118,10 @@ def refusal(call: Decode) -> str | None:
 
 
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:
-    return launch_split(launch, target, call, tiled(sparse_decode, target, call, {}))
+    rows, (pages, page_size, _) = call.cache.rows(), call.cache.pages.shape
+    even = rows.strides[0] == page_size * rows.strides[1]
+    decode = tiled(sparse_decode, target, call, {"EVEN": even})
+    dtype, device = torch.int32 if pages * page_size < 2**31 else torch.int64, rows.base.device
+    scratch = call.empty(math.prod(decode.grid), 2, LOOKED_UP, dtype=dtype, device=device)
+    decode.arguments["scratch"] = dense(scratch)
+    return launch_split(launch, target, call, decode)
