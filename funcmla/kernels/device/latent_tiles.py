@@ -26,6 +26,7 @@ class Widths:
     streamed: bool  # the queries are too wide to hold, and are read again for each tile
     format: int
     packing: Packing | None
+    opaque: bool  # see `_opaque`
 
 
 class KeyTile(NamedTuple):
@@ -71,6 +72,15 @@ def _load_keys(
 
 
 @triton.jit
+def _opaque(values):
+    """Returns 16-bit values, such that the compiler cannot tell that they were loaded as bytes.
+
+    If it can, it gives them a layout that NVIDIA's transposing load from shared memory cannot fill.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, 2)
+
+
+@triton.jit
 def _streamed_scores(scores, queries, tile, OF_ROPE: tl.constexpr, WIDTHS: tl.constexpr):
     WIDTH: tl.constexpr = WIDTHS.rope if OF_ROPE else WIDTHS.latent
     q, rows, live = queries
@@ -87,6 +97,8 @@ def score_tile(
 ):
     """Returns a tile's unscaled scores, and this program's columns of its latents."""
     latent = _load_keys(tile, first_column, dtype, WIDTHS.columns, False, WIDTHS)
+    if WIDTHS.opaque:
+        latent = _opaque(latent)
     scores = tl.zeros([ROWS, latent.shape[0]], tl.float32)
     if WIDTHS.streamed:
         scores = _streamed_scores(scores, queries[0], tile, False, WIDTHS)

@@ -125,12 +125,13 @@ def tiled(kernel: Any, target: Target, call: Decode, arguments: dict[str, Any]) 
     widths, itemsize = (cache.latent, cache.rope), call.q_latent.element_size()
     tile = decode_tile(target, call.requests.heads, *widths, itemsize, cache.format > 0)
     columns = tile.streamed or padded(cache.latent), padded(cache.rope)
+    opaque = bool(cache.format and target.capability and itemsize == 2)
     shared = {
         "q_latent": view(call.q_latent),
         "q_rope": view(call.q_rope),
         "pages": cache.rows(),
         "cache_scale": cache.scale,
-        "WIDTHS": Widths(*widths, *columns, tile.streamed > 0, cache.format, cache.packing),
+        "WIDTHS": Widths(*widths, *columns, tile.streamed > 0, cache.format, cache.packing, opaque),
         "ROWS": tile.rows,
         "KEYS": tile.keys,
     }
