@@ -11,7 +11,6 @@ three times that once keys are loading. So everything outside the loops is kept 
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -26,11 +25,10 @@ from funcmla.kernels.device.decode_work import begin_walk, slot_lses, slot_sums
 from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.selected_work import begin_lists
-from funcmla.kernels.generated import PLAIN_ATTENTION
 from funcmla.kernels.hopper.barriers import entry, signal, wait_for
 from funcmla.kernels.hopper.compat import barrier
 from funcmla.kernels.hopper.copies import prefetch_integers, store_sums
-from funcmla.kernels.hopper.decode_limits import loads_by_tma, shared_refusal
+from funcmla.kernels.hopper.decode_limits import loads_by_tma, row_refusal, shared_refusal
 from funcmla.kernels.hopper.decode_loader import (
     KEYS,
     TILES,
@@ -190,7 +188,6 @@ def _sum(
     ROW_BYTES: gl.constexpr,
     SIDE: gl.constexpr,
     MODS: gl.constexpr,
-    HOLD: gl.constexpr,
 ):
     """Accumulates and stores one half of the output's columns, for every piece.
 
@@ -220,8 +217,6 @@ def _sum(
             low, high = low * shrink, high * shrink
             # Held back, the sums keep the tensor cores busy during the next tile's softmax.
             held = True if SIDE == 1 else holds_both_halves(split, ROW_BYTES)
-            if HOLD >= 0:
-                held = SIDE + HOLD >= 2
             wait_for(shared.issued, i + 1, (i + 1 < stop) & held)
             low = warpgroup_mma(weights, values.slice(0, WIDTH, 1), low, is_async=True)
             high = warpgroup_mma(weights, values.slice(WIDTH, WIDTH, 1), high, is_async=True)
@@ -241,10 +236,24 @@ def _sum(
 
 
 @gluon.jit
+def _load(
+    shared, buffers, queries, keys, requests, table, split, walk,
+    PAGE: gl.constexpr, ROPE: gl.constexpr, ROW_BYTES: gl.constexpr, PACKING: gl.constexpr,
+):  # fmt: skip
+    if keys[1] is None:
+        pages = keys[0]
+        load_by_row(
+            shared, buffers, queries, pages, requests, table, split, walk, PAGE, ROPE, PACKING
+        )
+    else:
+        load(shared, queries, keys, requests, table, split, walk, PAGE, ROW_BYTES)
+
+
+@gluon.jit
 def paged_decode(
     q_latent, q_rope, pages, latent_keys, rope_keys, requests, table, split, out, lse, scale,
     LATENT: gl.constexpr, ROPE: gl.constexpr, PAGE: gl.constexpr, ROW_BYTES: gl.constexpr,
-    ROWS: gl.constexpr, KEYS: gl.constexpr, PACKING: gl.constexpr, MODS: gl.constexpr, HOLD: gl.constexpr, REGS: gl.constexpr,
+    ROWS: gl.constexpr, KEYS: gl.constexpr, PACKING: gl.constexpr, MODS: gl.constexpr,
 ):  # fmt: skip
     COPIED: gl.constexpr = latent_keys is None
     prefetch_integers(requests.query_start, requests.size + 1)
@@ -260,53 +269,24 @@ def paged_decode(
         walk = begin_walk(requests, table, split, gl.program_id(0), threads(), ROWS, KEYS)
     else:
         walk = begin_lists(split, gl.program_id(0))
-    queries = q_latent, q_rope
-    if COPIED:
-        gl.warp_specialize(
-            [
-                (_score, (shared, buffers.listed, requests, split, lse, scale, ROPE, COPIED, MODS)),
-                (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(0), MODS, HOLD)),
-                (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(1), MODS, HOLD)),
-                (load_by_row, (
-                    shared, buffers, queries, pages, requests, table, split, walk,
-                    PAGE, ROPE, PACKING,
-                )),
-            ],
-            [4, 4, 4],
-            [REGS // 1000, REGS // 1000, REGS % 1000],
-        )  # fmt: skip
-    else:
-        gl.warp_specialize(
-            [
-                (_score, (shared, buffers.listed, requests, split, lse, scale, ROPE, COPIED, MODS)),
-                (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(0), MODS, HOLD)),
-                (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(1), MODS, HOLD)),
-                (load, (
-                    shared, queries, (pages, latent_keys, rope_keys), requests, table, split, walk,
-                    PAGE, ROW_BYTES,
-                )),
-            ],
-            [4, 4, 1],
-            [160, 160, 24],
-        )  # fmt: skip
-
-
-TUNE = {"HOLD": -1, "REGS": 160040}
+    gl.warp_specialize(
+        [
+            (_score, (shared, buffers.listed, requests, split, lse, scale, ROPE, COPIED, MODS)),
+            (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(0), MODS)),
+            (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(1), MODS)),
+            (_load, (
+                shared, buffers, (q_latent, q_rope), (pages, latent_keys, rope_keys),
+                requests, table, split, walk, PAGE, ROPE, ROW_BYTES, PACKING,
+            )),
+        ],
+        [4, 4, 4 if COPIED else 1],
+        [160, 160, 40 if COPIED else 24],
+    )  # fmt: skip
 
 
 def refusal(call: Decode) -> str | None:
-    """Returns why this kernel cannot take the call, if it cannot."""
-    cache, packing = call.cache, call.cache.packing
-    if call.requests.selected and call.mods is not PLAIN_ATTENTION:
-        return "it takes no mods with a selection"
-    if cache.pages.shape[:2].numel() >= 2**31 and not loads_by_tma(call):
-        return "the cache has 2**31 rows or more"
-    if packing is None:
-        return shared_refusal(call) or ("the cache is float8" if cache.format else None)
-    usual = cache.latent, packing.block, packing.scales_at, call.q_latent.dtype
-    if usual != (512, 128, 512, torch.bfloat16):
-        return "it unpacks only rows with 512 latents in blocks of 128, for bfloat16 queries"
-    return shared_refusal(call)
+    """Returns why this kernel cannot take the call, or should not."""
+    return shared_refusal(call) or (None if loads_by_tma(call) else row_refusal(call))
 
 
 def _describe_queries(q: Tensor, columns: int) -> Any:
@@ -328,7 +308,6 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
         "rope_keys": None,
         "ROW_BYTES": 0,
         "PACKING": call.cache.packing,
-        **TUNE,
         "ROWS": 64,
         "KEYS": KEYS.value,
     }

@@ -1,8 +1,9 @@
-"""The dtypes, widths and layouts that both of Hopper's decode kernels need."""
+"""The dtypes, widths and layouts that Hopper's decode kernels need."""
 
 import torch
 
 from funcmla.kernels.decode_call import Decode
+from funcmla.kernels.generated import PLAIN_ATTENTION
 from funcmla.kernels.hopper.descriptors import describable
 from funcmla.kernels.tiles import aligned
 
@@ -19,6 +20,31 @@ def shared_refusal(call: Decode) -> str | None:
     if loads_by_tma(call) or aligned(pages):
         return None
     return "the cache's rows are not aligned"
+
+
+def row_refusal(call: Decode) -> str | None:
+    """Returns why the loader that copies row by row cannot take the call, or should not."""
+    cache, packing, requests = call.cache, call.cache.packing, call.requests
+    if packing is not None:
+        found = cache.latent, packing.block, packing.scales_at, call.q_latent.dtype
+        if found != (512, 128, 512, torch.bfloat16):
+            return "it unpacks only whole rows of four blocks of 128, for bfloat16 queries"
+    elif cache.format:
+        return "the cache is float8"
+    if cache.pages.shape[:2].numel() >= 2**31:
+        return "the cache has 2**31 rows or more"
+    if requests.selected and call.mods is not PLAIN_ATTENTION:
+        return "it takes no mods with a selection"
+    if requests.selected and is_small_selection(
+        requests.tokens, requests.heads, packing is not None
+    ):
+        return "the portable kernel is faster for so few tokens and heads"
+    return None
+
+
+def is_small_selection(tokens: int, heads: int, packed: bool) -> bool:
+    """Returns whether starting this kernel's four warp groups would cost more than they save."""
+    return heads <= 16 and tokens <= (4 if packed else 128)
 
 
 def loads_by_tma(call: Decode) -> bool:
