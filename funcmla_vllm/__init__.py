@@ -14,6 +14,7 @@ from typing import Any
 NAME = "FUNCMLA"
 KNOWN_RELEASE = "0.35"
 _MODULES = {"Backend": "backend", "PrefillBackend": "prefill"}
+_SPARSE_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel")
 
 # Under vLLM's own logger, so that its settings apply.
 logger = logging.getLogger("vllm.funcmla")
@@ -32,6 +33,8 @@ def register() -> None:
             if NAME not in names.__members__:
                 names.register(NAME, path)
                 copyreg.pickle(names, _reduce)
+        if is_known_release():
+            _register_sparse_models()
     except (ImportError, AttributeError, TypeError) as error:
         # An exception would stop vLLM even for those who chose another backend.
         logger.warning(
@@ -40,6 +43,15 @@ def register() -> None:
             KNOWN_RELEASE,
             error,
         )
+
+
+def _register_sparse_models() -> None:
+    from vllm import ModelRegistry
+
+    for name in _SPARSE_MODELS:
+        # Another plugin's model is left in place.
+        if getattr(ModelRegistry.models[name], "module_name", "") == "vllm.models.deepseek_v32":
+            ModelRegistry.register_model(name, f"{__name__}.models:{name}")
 
 
 def __getattr__(name: str) -> Any:

@@ -50,11 +50,14 @@ class MetadataBuilder(AttentionMetadataBuilder):
         self._init_reorder_batch_threshold(1, True, True)
         # Between drafts, vLLM advances the whole lengths in place, but not a rank's own.
         self.supports_draft_decode_metadata_update = not sharded
-        for layer in layers:
-            check_layer(layer, sharded)
         # This is the first moment at which the page size is settled.
+        self._prepare(layers, kv_cache_spec.block_size)
+
+    def _prepare(self, layers: list[Any], page_size: int) -> None:
+        for layer in layers:
+            check_layer(layer, self.settings.group is not None)
         for impl in {layer.impl.kind: layer.impl for layer in layers}.values():
-            impl.warm_up(self.settings, kv_cache_spec.block_size)
+            impl.warm_up(self.settings, page_size)
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
         """Has nothing to update, as the kernels read vLLM's own buffers."""
@@ -66,10 +69,9 @@ class MetadataBuilder(AttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> Metadata:
         step = common_attn_metadata
-        decodes, prefills, tokens, _ = split_decodes_and_prefills(
-            step, self.reorder_batch_threshold
-        )
-        decode, batch = self._decodes(step, decodes, tokens) if decodes else (None, None)
+        decodes, tokens, longest = self._count_decodes(step)
+        prefills = step.num_reqs - decodes
+        decode, batch = self._decodes(step, decodes, tokens, longest) if decodes else (None, None)
         stop = int(step.query_start_loc_cpu[step.num_reqs]) if prefills else tokens
         return Metadata(
             num_reqs=step.num_reqs,
@@ -88,13 +90,17 @@ class MetadataBuilder(AttentionMetadataBuilder):
             prefill_tokens=stop - tokens,
         )
 
+    def _count_decodes(self, step: CommonAttentionMetadata) -> tuple[int, int, int]:
+        """Returns their number, their tokens, and the most tokens that one can have."""
+        count, _, tokens, _ = split_decodes_and_prefills(step, self.reorder_batch_threshold)
+        return count, tokens, min(step.max_query_len, self.reorder_batch_threshold)
+
     def _decodes(
-        self, step: CommonAttentionMetadata, count: int, tokens: int
+        self, step: CommonAttentionMetadata, count: int, tokens: int, longest: int
     ) -> tuple[MLACommonDecodeMetadata, fm.Batch]:
         """These are views of vLLM's buffers, so a captured graph sees each step's values."""
         table, whole = step.block_table_tensor[:count], step.seq_lens[:count]
         shard, starts = self.settings.shard, step.query_start_loc[: count + 1]
-        longest = min(step.max_query_len, self.reorder_batch_threshold)
         batch = fm.device_batch(
             starts, whole, table, tokens=tokens, max_query_len=max(longest, 1), shard=shard
         )
@@ -110,3 +116,15 @@ class MetadataBuilder(AttentionMetadataBuilder):
         whole = [*map(max, new, whole)]
         table = step.block_table_tensor[first : step.num_reqs]
         return fm.host_batch(new, whole, table, shard=self.settings.shard)
+
+
+class SparseMetadataBuilder(MetadataBuilder):
+    def _count_decodes(self, step: CommonAttentionMetadata) -> tuple[int, int, int]:
+        """Each token has keys of its own, so a prompt is attended to as decodes are."""
+        return step.num_reqs, step.num_actual_tokens, step.max_query_len
+
+
+class IndexMetadataBuilder(MetadataBuilder):
+    def _prepare(self, layers: list[Any], page_size: int) -> None:
+        for selector in {layer.selector for layer in layers}:
+            selector.warm_up(self.settings, page_size)

@@ -1,19 +1,27 @@
 """What the backend cannot do. Each message names the flag or the model's feature at fault."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
+import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.platforms import current_platform
 
-from funcmla_vllm import NAME, warn
+from funcmla_vllm import KNOWN_RELEASE, NAME, warn
 
 CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
+SPARSE_CACHE_DTYPES = (*CACHE_DTYPES, "fp8_ds_mla")
+INDEX_WIDTH = 128
+NO_KERNELS = "Triton cannot build its kernels here; see above"
+
+# True while a model is being built around our indexer. Any other sparse layer is refused.
+building_sparse = ContextVar("building_sparse", default=False)
 
 # By the argument of `validate_configuration` that is true when the feature is wanted.
 _LACKING = {
-    "use_sparse": "this model's attention is sparse",
+    "use_hisparse": "--attention-config has a hisparse_config",
     "has_sink": "this model has attention sinks",
     "has_sliding_window": "this model has a sliding window",
     "use_rswa": "this model has a reference sliding window",
@@ -33,9 +41,20 @@ def reasons_against(wanted: Mapping[str, Any]) -> list[str]:
             "this layer's attention is not MLA, or VLLM_MLA_DISABLE is set; for a draft model, "
             "name another attention_backend in --speculative-config"
         )
-    if wanted["kv_cache_dtype"] not in (None, *CACHE_DTYPES):
+    if wanted["use_sparse"] and not building_sparse.get():
         reasons.append(
-            f"--kv-cache-dtype is {wanted['kv_cache_dtype']}, not one of {', '.join(CACHE_DTYPES)}"
+            "this model's attention is sparse, and the only sparse models served are "
+            f"DeepseekV32ForCausalLM and GlmMoeDsaForCausalLM, on vLLM {KNOWN_RELEASE}, unless "
+            "--model-class-overrides or another plugin replaces them"
+        )
+    stored = wanted["kv_cache_dtype"]
+    known = SPARSE_CACHE_DTYPES if wanted["use_sparse"] else CACHE_DTYPES
+    if stored not in (None, *known):
+        reasons.append(f"--kv-cache-dtype is {stored}, not one of {', '.join(known)}")
+    elif stored == "fp8_ds_mla" and (wanted["dtype"], wanted["head_size"]) != (torch.bfloat16, 576):
+        reasons.append(
+            "--kv-cache-dtype fp8_ds_mla needs --dtype bfloat16 and rows 512 + 64 wide; this "
+            f"model has {wanted['dtype']} and {wanted['head_size']}"
         )
     if current_platform.is_cuda() and wanted["device_capability"].major < 8:
         reasons.append("this GPU is older than Ampere")
@@ -57,6 +76,24 @@ def check_config(config: VllmConfig) -> None:
         warn("runs prefill itself, so mla_prefill_backend in --attention-config has no effect")
     if options.use_prefill_query_quantization:
         warn("ignores use_prefill_query_quantization in --attention-config")
+
+
+def check_sparse_config(config: VllmConfig) -> None:
+    """Raises for the settings under which our indexer cannot run."""
+    stored = config.attention_config.indexer_kv_dtype
+    width = config.model_config.hf_config.index_head_dim
+    if stored not in ("auto", "fp8"):
+        raise ValueError(refusal(f"indexer_kv_dtype in --attention-config is {stored}, not fp8"))
+    if width != INDEX_WIDTH:
+        raise ValueError(refusal(f"this model's index_head_dim is {width}, not {INDEX_WIDTH}"))
+    if config.parallel_config.use_ubatching:
+        raise ValueError(
+            refusal("--enable-dbo or --ubatch-size is set, and microbatches would mix selections")
+        )
+    if current_platform.fp8_dtype() != torch.float8_e4m3fn:
+        raise ValueError(
+            refusal("this model is sparse, and on this GPU vLLM writes its index keys as e4m3fnuz")
+        )
 
 
 def check_layer(layer: Any, sharded: bool) -> None:

@@ -1,6 +1,7 @@
 """A random DeepSeek-V2 with the real attention widths, and dense MLPs."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,8 +27,12 @@ def save_model(folder: Path, layers: int, hidden: int, heads: int) -> Path:
         num_experts_per_tok=2,
         max_position_embeddings=131072,
     )
+    return save_random(DeepseekV2ForCausalLM, config, folder)
+
+
+def save_random(architecture: type, config: Any, folder: Path) -> Path:
     with torch.device("meta"):
-        model = DeepseekV2ForCausalLM(config).bfloat16()
+        model = architecture(config).bfloat16()
     model.to_empty(device="cpu").requires_grad_(False)
     draws = torch.Generator().manual_seed(0)
     # With the usual initialisation, attention is flat and adds little, so a lost key is not seen.

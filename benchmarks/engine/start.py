@@ -1,5 +1,6 @@
 """A vLLM engine in this process, which uses no network beyond loopback."""
 
+import json
 import os
 from pathlib import Path
 from random import Random
@@ -22,12 +23,12 @@ DECODE_GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECOD
 def start_engine(model: Path, backend: str, **options: Any) -> Any:
     os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from vllm import LLM, ModelRegistry
-    from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()  # `LLM` checks the names in `attention_config` before it does this
     # Otherwise a child process imports all of vLLM again, to inspect the class.
-    ModelRegistry.register_model("DeepseekV2ForCausalLM", DeepseekV2ForCausalLM)
+    (name,) = json.loads((model / "config.json").read_text())["architectures"]
+    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
     # Where the cache's size is given, the share of memory is only checked against what is free.
     defaults = {"dtype": "bfloat16", "gpu_memory_utilization": 0.02, "skip_tokenizer_init": True}
     return LLM(str(model), attention_backend=backend, **defaults | options)

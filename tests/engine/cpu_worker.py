@@ -15,7 +15,8 @@ from funcmla.interop.vllm import concat_and_cache_mla, gather_and_maybe_dequant_
 class Worker(CPUWorker):
     def __init__(self, *args, **kwargs):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # it binds memory to a NUMA node
-        ops.concat_and_cache_mla = concat_and_cache_mla
+        ops.concat_and_cache_mla = store_rows
+        ops.indexer_k_quant_and_cache = store_index_keys
         ops.gather_and_maybe_dequant_cache = gather_and_maybe_dequant_cache
         TritonMLABackend.supported_dtypes = [torch.float32]  # it hosts our prefill backend
         mend_interpreter()
@@ -25,6 +26,27 @@ class Worker(CPUWorker):
 
     def _maybe_get_memory_pool_context(self, tag):
         return contextlib.nullcontext()
+
+
+def store_rows(latent, rope, pages, slots, kv_cache_dtype, scale, skip_scale=False):
+    if kv_cache_dtype == "fp8_ds_mla":
+        store_packed((latent[: len(slots)], rope[: len(slots)]), pages, slots, "row")
+    else:
+        concat_and_cache_mla(latent, rope, pages, slots, kv_cache_dtype, scale, skip_scale)
+
+
+def store_index_keys(keys, pages, slots, block, scale_format):
+    store_packed((keys, keys[:, :0]), pages, slots, "page")
+
+
+def store_packed(rows, pages, slots, scales):
+    """Each row is the last token of a request that has every page, in order."""
+    rows, slots = [x[slots >= 0] for x in rows], slots[slots >= 0]
+    widths = {"latent_dim": rows[0].shape[1], "rope_dim": rows[1].shape[1]}
+    cache = fm.Cache(pages, **widths, format=fm.BlockScaled(scales=scales))
+    table = torch.arange(len(pages), dtype=torch.int32).expand(len(slots), -1)
+    batch = fm.host_batch([1] * len(slots), (slots + 1).tolist(), table)
+    fm.append(cache, batch, tuple(rows), donate=True)
 
 
 def lose_a_key():

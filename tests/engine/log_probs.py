@@ -8,12 +8,14 @@ import contextlib
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from random import Random
 
 import torch
 
 from benchmarks.engine.start import generate, greedy, random_tokens, start_engine
+from tests.engine.sparse_models import float8_index_cache
 
 DEFAULTS = {"max_model_len": 4096, "max_num_seqs": 8, "kv_cache_memory_bytes": 2**26}
 
@@ -32,20 +34,37 @@ def errors(reference, results):
     from transformers import AutoModelForCausalLM
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(reference, dtype=torch.float32).to(device)
-    found = {"prefill": [], "decode": []}
+    load = partial(AutoModelForCausalLM.from_pretrained, reference, dtype=torch.float32)
+    model = load().to(device)
+    error, position, decoded = differences(model, results)
+    found = {"prefill": error[~decoded], "decode": error[decoded]}
+    if k := getattr(model.config, "index_topk", None):
+        dense = load(index_topk=DEFAULTS["max_model_len"]).to(device)
+        without = differences(dense, results)[0]
+        found["within k"] = error[position < k]
+        for phase, own in ("prefill", ~decoded), ("decode", decoded):
+            found[f"{phase} past k"] = error[own & (position >= k)]
+            found[f"{phase} past k, against dense"] = without[own & (position >= k)]
+        if device == "cpu":
+            found["against float8 index keys"] = differences(model, results, float8_index_cache)[0]
+    return {name: {"mean": x.mean().item(), "max": x.max().item()} for name, x in found.items()}
+
+
+def differences(model, results, new_cache=lambda config: None):
+    """Returns each log-prob's error, its query's position, and whether that query was decoded."""
+    found = []
     for result in results:
         prompt, answer = result.prompt_token_ids, result.outputs[0]
+        tokens = torch.tensor([prompt + list(answer.token_ids)], device=model.device)
         with torch.no_grad():
-            logits = model(torch.tensor([prompt + list(answer.token_ids)], device=device)).logits
+            logits = model(tokens, past_key_values=new_cache(model.config)).logits
         truth = logits[0].log_softmax(-1).cpu()
         steps = (result.prompt_logprobs or [None] * len(prompt))[1:] + answer.logprobs
         for position, step in enumerate(steps):
             for token, entry in (step or {}).items():
                 error = abs(entry.logprob - truth[position, token].item())
-                found["prefill" if position < len(prompt) else "decode"].append(error)
-    found = {phase: torch.tensor(each) for phase, each in found.items()}
-    return {phase: {"mean": x.mean().item(), "max": x.max().item()} for phase, x in found.items()}
+                found.append((error, position, position >= len(prompt)))
+    return [*map(torch.tensor, zip(*found, strict=True))]
 
 
 def kernels_loaded():

@@ -1,7 +1,7 @@
 """Takes vLLM as far as building one layer's attention, in this process, for several settings.
 
 Run it with a model's folder, a platform ("cpu" or a ROCm target), and a JSON list of settings. It
-prints, for each, the backends that were chosen or the error.
+prints, for each, the backends or the model that were chosen, or the error.
 """
 
 import json
@@ -34,6 +34,15 @@ def choose(config, layer):
         return [backend.get_name(), get_mla_prefill_backend(config).get_name()]
 
 
+def choose_model(config):
+    from vllm.model_executor.model_loader.utils import get_model_cls
+    from vllm.models.deepseek_v32 import DeepseekV32ForCausalLM
+
+    chosen = get_model_cls(config.model_config)
+    is_theirs = isinstance(chosen.__new__(chosen, vllm_config=config), DeepseekV32ForCausalLM)
+    return {"is vLLM's": is_theirs, "imported funcmla": "funcmla" in sys.modules}
+
+
 def main(model, platform, settings):
     import vllm
     from vllm import EngineArgs
@@ -48,7 +57,9 @@ def main(model, platform, settings):
     for config, setting in zip(configs, settings, strict=True):
         vllm.__version__ = setting.get("release", vllm.__version__)
         try:
-            found["outcomes"].append(choose(config, setting.get("layer", {})))
+            layer = setting.get("layer", {})
+            outcome = choose_model(config) if "model" in setting else choose(config, layer)
+            found["outcomes"].append(outcome)
         except ValueError as error:
             found["outcomes"].append(str(error))
     print("REPORT", json.dumps(found))

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.engine.sparse_models import save_deepseek
 from tests.project.test_docs import PAGES, commands
 
 pytestmark = pytest.mark.engine
@@ -15,7 +16,8 @@ REFUSED = {
     "--kv-cache-dtype is fp8_e5m2": {"engine": {"kv_cache_dtype": "fp8_e5m2"}},
     "--enable-lora": {"engine": {"enable_lora": True}},
     "--additional-config": {"engine": {"additional_config": {"funcmla": {"max_keys": "many"}}}},
-    "sparse": {"layer": {"use_sparse": True}},
+    "the only sparse models served": {"layer": {"use_sparse": True}},
+    "--kv-cache-dtype is fp8_ds_mla": {"engine": {"kv_cache_dtype": "fp8_ds_mla"}},
     "sliding window": {"layer": {"has_sliding_window": True}},
     "attention_backend in --speculative-config": {"layer": {"use_mla": False}},
     "not MLA": {"layer": {"use_mla": False}},
@@ -45,6 +47,23 @@ def test_rocm_selects_both_backends_and_refusals_name_their_cause(small_model, o
     assert choices == [["FUNCMLA", "FUNCMLA"]] * len(accepted)
     for warning in WARNED:
         assert len(re.findall(f"--attention-backend FUNCMLA .*{warning}", log)) == 1
+
+
+@pytest.mark.thorough
+def test_sparse_models_name_what_they_refuse_and_other_backends_get_vllms(on_cpu, tmp_path):
+    refused = {
+        "indexer_kv_dtype": {"attention_config": {"indexer_kv_dtype": "mxfp4"}},
+        "index_head_dim is 64": {"hf_overrides": {"index_head_dim": 64}},
+        "first layer has no indexer": {"hf_overrides": {"index_topk_pattern": "SF"}},
+        "--convert": {"runner": "pooling", "convert": "embed"},
+    }
+    engines = [{"attention_backend": None}, *refused.values()]
+    model = save_deepseek(tmp_path, k=32, heads=4, index_heads=16)
+    report, _ = start_up(model, on_cpu, "cpu", [{"engine": x, "model": True} for x in engines])
+    theirs, *refusals = report["outcomes"]
+    assert theirs == {"is vLLM's": True, "imported funcmla": False}
+    for cause, message in zip(refused, refusals, strict=True):
+        assert cause in message
 
 
 def test_vllm_accepts_the_manuals_commands(on_cpu):
