@@ -71,7 +71,8 @@ def _store_and_select(q: Tensor, key: Tensor, gates: Tensor, out: Tensor, name: 
         return
     if slots is not None:
         count = min(len(slots), len(key))  # either may be padded
-        ops.indexer_k_quant_and_cache(key[:count], pages, slots[:count], INDEX_WIDTH, "ue8m0")
+        key = key[:count].bfloat16()  # vLLM's kernel accepts other dtypes, but misreads them
+        ops.indexer_k_quant_and_cache(key, pages, slots[:count], INDEX_WIDTH, "ue8m0")
     layer.selector.select(q, pages, gates, step, out)
 
 

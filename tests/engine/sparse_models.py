@@ -70,6 +70,7 @@ def float8_index_cache(config):
 
     class Rounding(DynamicCache):
         def update_indexer(self, keys, layer):
+            keys = keys.bfloat16().float()
             scale = (keys.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
             rounded = (keys / scale).to(torch.float8_e4m3fn).float() * scale
             return super().update_indexer(rounded, layer)

@@ -1,10 +1,12 @@
 """With each of vLLM's features, FUNCMLA errs hardly more than the backend that vLLM would choose.
+Sparse models follow transformers, as vLLM's own backends for them need DeepGEMM.
 
 The engines all start at once, and each needs about 2 GB of GPU memory.
 """
 
 import json
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks.engine.model import save_model
 from benchmarks.engine.start import DECODE_GRAPHS
 from tests.engine.log_probs import measure
+from tests.engine.sparse_models import assert_follows_transformers, save_deepseek, save_glm, summary
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 
@@ -40,6 +43,18 @@ FEATURES = {
 IN_FLOAT8 = "float8 weights", "all together"
 PREFILL_ALONE = {"attention_config": {"mla_prefill_backend": "FUNCMLA"}}
 
+SPARSE_SIZES = {"k": 256, "heads": 16, "index_heads": 32}
+SPARSE_LENGTHS = [1, 17, 250, 333, 700, 1100]
+PACKED_WITH_DRAFTS = {"kv_cache_dtype": "fp8_ds_mla", "speculative_config": DRAFTS}
+# The model, the engine's options, and the greatest mean error within k keys. vLLM captures these
+# models in CUDA graphs by default, whole for decode and in pieces for other steps.
+SPARSE = {
+    "deepseek": (save_deepseek, CHUNKED, 0.02),
+    "glm_packed_drafts": (save_glm, CHUNKED | PACKED_WITH_DRAFTS, 0.06),
+    # As on Ampere, the indexer's queries are not rounded to float8.
+    "float16_eager": (save_deepseek, CHUNKED | {"dtype": "float16", "enforce_eager": True}, 0.02),
+}
+
 
 def save_in_float8(model, folder):
     """Copies a model into DeepSeek-V3's layout: e4m3, with a scale for each 128 × 128 block."""
@@ -62,14 +77,17 @@ def save_in_float8(model, folder):
     return folder
 
 
+def selected_values(request, parameter):
+    items = [x for x in request.session.items if x.path == request.path]
+    return {x.callspec.params.get(parameter) for x in items}
+
+
 @pytest.fixture(scope="module")
 def reports(request, environment, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     model = save_model(folder / "plain", layers=2, hidden=256, heads=16)
     float8 = save_in_float8(model, folder / "float8")
-    selected = {
-        x.callspec.params["feature"] for x in request.session.items if x.path == request.path
-    }
+    selected = selected_values(request, "feature")
     jobs = {
         (feature, backend): (float8 if feature in IN_FLOAT8 else model, backend, options)
         for feature, options in FEATURES.items()
@@ -98,3 +116,27 @@ def test_it_errs_no_more_than_vllms_own_backend(feature, reports):
     assert "funcmla is compiling" in ours["log"] and ours["compiled late"] == 0
     assert (ours["cached"] > 0) == FEATURES[feature]["enable_prefix_caching"]
     assert (ours["drafts"] > 0) == ("speculative_config" in FEATURES[feature])
+
+
+@pytest.fixture(scope="module")
+def sparse_reports(request, environment, tmp_path_factory):
+    cases, jobs = selected_values(request, "case") & SPARSE.keys(), {}
+    with ThreadPoolExecutor(len(cases)) as pool:
+        for case in cases:
+            save, options, _ = SPARSE[case]
+            model = save(tmp_path_factory.mktemp(case), **SPARSE_SIZES)
+            job = model, "FUNCMLA", SPARSE_LENGTHS, 16, options, environment
+            jobs[case] = pool.submit(measure, *job)
+        yield jobs
+
+
+@pytest.mark.parametrize("case", SPARSE)
+def test_a_sparse_model_follows_transformers_past_k_keys(case, sparse_reports):
+    report, (_, options, within_k) = sparse_reports[case].result(), SPARSE[case]
+    own = [line for line in report["log"].splitlines() if re.search("funcmla|Captur", line)]
+    print(case, summary(report), *(line[-200:] for line in own[:20]), sep="\n")
+    assert_follows_transformers(report, within_k, share=0.4)
+    assert report["cached"] > 0
+    assert (report["drafts"] > 0) == ("speculative_config" in options)
+    assert ("Graph capturing finished" in report["log"]) != ("enforce_eager" in options)
+    assert report["compiled late"] == 0, "the warm-up missed a kernel"

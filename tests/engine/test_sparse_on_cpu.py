@@ -29,7 +29,7 @@ def run(model, environment, new=4, **options):
 def assert_exact(report):
     """In float32, the one difference from transformers is that index keys are rounded."""
     assert report["against float8 index keys"]["max"] < 1e-4, summary(report)
-    assert_follows_transformers(report, within_k=1e-5, share=0.4)
+    assert_follows_transformers(report, within_k=1e-5, share=0.5)
     assert report["cached"] > 0
 
 
@@ -66,7 +66,7 @@ def test_an_mtp_head_that_copies_the_model_has_its_drafts_accepted(on_cpu, tmp_p
 @pytest.mark.parametrize("stored, within_k", [("auto", 0.02), ("fp8", 0.06), ("fp8_ds_mla", 0.06)])
 def test_each_kind_of_cache_follows_transformers(stored, within_k, deepseek, on_cpu):
     report = run(deepseek, on_cpu, dtype="bfloat16", kv_cache_dtype=stored)
-    assert_follows_transformers(report, within_k, share=0.4)
+    assert_follows_transformers(report, within_k, share=0.5)
 
 
 @pytest.mark.thorough
