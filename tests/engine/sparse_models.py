@@ -41,6 +41,7 @@ def settings(layers, k, heads, index_heads):
         "index_topk": k,
         "index_n_heads": index_heads,
         "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-6,  # transformers' latent norms use this, whatever the config says
     }
 
 

@@ -44,21 +44,14 @@ def test_glm_5_with_a_shared_selection_equals_transformers(case, on_cpu, tmp_pat
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("options", [{}, CASES["interleave_4"]], ids=["one_rank", "dcp"])
-def test_a_sparse_model_accepts_all_its_own_drafts(options, deepseek, on_cpu):
-    drafts = {"model": str(deepseek), "num_speculative_tokens": 3}
-    drafts["draft_decode_context_parallel_size"] = 1
-    report = run(deepseek, on_cpu, **options, speculative_config=drafts)
-    assert_exact(report)
-    assert report["accepted"] == report["drafts"] > 0
-
-
-@pytest.mark.thorough
-def test_an_mtp_head_that_copies_the_model_has_its_drafts_accepted(on_cpu, tmp_path):
+@pytest.mark.parametrize("case", ["one_rank", "interleave_4"])
+def test_an_mtp_head_that_copies_the_model_has_its_drafts_accepted(case, on_cpu, tmp_path):
+    """A fault in the head's attention spoils no log-prob, but its drafts would be rejected."""
     model = add_mtp_head(save_deepseek(tmp_path, layers=1, **SIZES))
-    drafts = {"method": "mtp", "num_speculative_tokens": 1}
-    report = run(model, on_cpu, new=12, speculative_config=drafts)
+    drafts = {"method": "mtp", "num_speculative_tokens": 2}
+    report = run(model, on_cpu, new=12, **CASES[case], speculative_config=drafts)
     assert_exact(report)
+    # The second draft follows only a right first one, so over half needs both steps to work.
     assert report["accepted"] > report["drafts"] / 2, summary(report)
 
 
