@@ -10,6 +10,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 import funcmla as fm
 from funcmla.interop.vllm import concat_and_cache_mla, gather_and_maybe_dequant_cache
+from tests.engine.sparse_models import record_index_keys
 
 
 class Worker(CPUWorker):
@@ -36,6 +37,7 @@ def store_rows(latent, rope, pages, slots, kv_cache_dtype, scale, skip_scale=Fal
 
 
 def store_index_keys(keys, pages, slots, block, scale_format):
+    record_index_keys(keys[slots >= 0])
     store_packed((keys, keys[:, :0]), pages, slots, "page")
 
 

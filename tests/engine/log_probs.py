@@ -6,6 +6,7 @@ The reference is given the engine's own tokens, so a near tie cannot make the tw
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 from functools import partial
@@ -45,7 +46,7 @@ def errors(reference, results):
         for phase, own in ("prefill", ~decoded), ("decode", decoded):
             found[f"{phase} past k"] = error[own & (position >= k)]
             found[f"{phase} past k, against dense"] = without[own & (position >= k)]
-        if device == "cpu":
+        if "INDEX_KEYS" in os.environ:
             found["against float8 index keys"] = differences(model, results, float8_index_cache)[0]
     return {name: {"mean": x.mean().item(), "max": x.max().item()} for name, x in found.items()}
 

@@ -5,6 +5,9 @@ cut, and their log-probs differ past k keys, though by far less than if the sele
 """
 
 import json
+import os
+from pathlib import Path
+from uuid import uuid4
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -65,13 +68,26 @@ def add_mtp_head(folder):
     return folder
 
 
+def record_index_keys(keys):
+    if folder := os.environ.get("INDEX_KEYS"):
+        torch.save(keys.float(), Path(folder) / uuid4().hex)
+
+
 def float8_index_cache(config):
-    """Returns a cache for transformers that rounds index keys as vLLM's does."""
+    """Returns a cache for transformers that rounds index keys to bfloat16, and then to float8.
+
+    A value on the edge of two roundings may go either way, and so change a selection. So where the
+    engine recorded a value that is a rounding of transformers', that one is taken.
+    """
     from transformers import DynamicCache
+
+    recorded = torch.cat([*map(torch.load, Path(os.environ["INDEX_KEYS"]).iterdir())])
 
     class Rounding(DynamicCache):
         def update_indexer(self, keys, layer):
-            keys = keys.bfloat16().float()
+            nearest = recorded[torch.cdist(keys[0], recorded).argmin(1)]
+            is_rounding = torch.isclose(nearest, keys, rtol=2**-8, atol=1e-5)
+            keys = torch.where(is_rounding, nearest, keys.bfloat16().float())
             scale = (keys.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
             rounded = (keys / scale).to(torch.float8_e4m3fn).float() * scale
             return super().update_indexer(rounded, layer)

@@ -1,4 +1,6 @@
-"""Real vLLM engines on the CPU, with sparse models whose contexts reach five times k."""
+"""Real vLLM engines on the CPU, with sparse models whose contexts reach several times k."""
+
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -23,7 +25,9 @@ def deepseek(environment, tmp_path_factory):
 
 
 def run(model, environment, new=4, **options):
-    return measure(model, "FUNCMLA", [1, 30, 70, 150], new, CHUNKED | options, environment)
+    with TemporaryDirectory() as folder:
+        environment = environment | {"INDEX_KEYS": folder}
+        return measure(model, "FUNCMLA", [1, 30, 70, 150], new, CHUNKED | options, environment)
 
 
 def assert_exact(report):
