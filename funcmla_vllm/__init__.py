@@ -50,7 +50,8 @@ def _register_sparse_models() -> None:
 
     for name in _SPARSE_MODELS:
         # Another plugin's model is left in place.
-        if getattr(ModelRegistry.models[name], "module_name", "") == "vllm.models.deepseek_v32":
+        entry = ModelRegistry.models.get(name)
+        if getattr(entry, "module_name", None) == "vllm.models.deepseek_v32":
             ModelRegistry.register_model(name, f"{__name__}.models:{name}")
 
 
