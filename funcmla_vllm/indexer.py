@@ -13,9 +13,10 @@ from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm.utils.torch_utils import direct_register_custom_op
 
 import funcmla as fm
+from funcmla_vllm import logger
 from funcmla_vllm.metadata import Metadata
 from funcmla_vllm.settings import Settings
-from funcmla_vllm.support import INDEX_WIDTH
+from funcmla_vllm.support import INDEX_WIDTH, NO_KERNELS, refusal
 
 OP_NAME = "vllm::funcmla_indexer"
 WORKSPACE = 160 * 2**20  # bytes; the indexer's does not grow with the context
@@ -51,7 +52,12 @@ class Selector(NamedTuple):
         q = torch.empty(1, self.heads, INDEX_WIDTH, dtype=self.dtype, device=self.device)
         pages = q.new_empty(0, page_size, INDEX_WIDTH + 4, dtype=torch.uint8)
         gates = q.new_empty(1, self.heads, dtype=torch.float32)
-        _indexer(self.k, settings.group).warm_up(q, _cache(pages), gates, shard=settings.shard)
+        index, options = (
+            _indexer(self.k, settings.group),
+            {"shard": settings.shard, "log": logger.info},
+        )
+        if not index.warm_up(q, _cache(pages), gates, settings.limits, **options) and q.is_cuda:
+            raise ValueError(refusal(NO_KERNELS))
 
 
 @cache
