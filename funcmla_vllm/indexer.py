@@ -52,10 +52,8 @@ class Selector(NamedTuple):
         q = torch.empty(1, self.heads, INDEX_WIDTH, dtype=self.dtype, device=self.device)
         pages = q.new_empty(0, page_size, INDEX_WIDTH + 4, dtype=torch.uint8)
         gates = q.new_empty(1, self.heads, dtype=torch.float32)
-        index, options = (
-            _indexer(self.k, settings.group),
-            {"shard": settings.shard, "log": logger.info},
-        )
+        index = _indexer(self.k, settings.group)
+        options = {"shard": settings.shard, "log": logger.info}
         if not index.warm_up(q, _cache(pages), gates, settings.limits, **options) and q.is_cuda:
             raise ValueError(refusal(NO_KERNELS))
 

@@ -77,16 +77,19 @@ def float8_index_cache(config):
     """Returns a cache for transformers that rounds index keys to bfloat16, and then to float8.
 
     A value on the edge of two roundings may go either way, and so change a selection. So where the
-    engine recorded a value that is a rounding of transformers', that one is taken.
+    engine recorded a key that is a rounding of transformers', that one is taken.
     """
     from transformers import DynamicCache
 
     recorded = torch.cat([*map(torch.load, Path(os.environ["INDEX_KEYS"]).iterdir())])
+    if getattr(config, "indexer_rope_interleave", False):
+        # transformers' RoPE leaves each pair's first column in the first half.
+        recorded = torch.cat([recorded[:, :64:2], recorded[:, 1:64:2], recorded[:, 64:]], 1)
 
     class Rounding(DynamicCache):
         def update_indexer(self, keys, layer):
             nearest = recorded[torch.cdist(keys[0], recorded).argmin(1)]
-            is_rounding = torch.isclose(nearest, keys, rtol=2**-8, atol=1e-5)
+            is_rounding = torch.isclose(nearest, keys, rtol=2**-8, atol=1e-5).all(-1, keepdim=True)
             keys = torch.where(is_rounding, nearest, keys.bfloat16().float())
             scale = (keys.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
             rounded = (keys / scale).to(torch.float8_e4m3fn).float() * scale
