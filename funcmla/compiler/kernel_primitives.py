@@ -30,7 +30,7 @@ from funcmla.kernels import index_call
 from funcmla.kernels.arguments import Paged
 from funcmla.kernels.decode_call import Decode, Sparse
 from funcmla.kernels.portable import cache as cache_kernels
-from funcmla.kernels.portable import merge, prefill, sinks
+from funcmla.kernels.portable import merge, prefill
 from funcmla.kernels.portable import slots as slot_kernels
 from funcmla.kernels.prefill_call import Prefill
 from funcmla.kernels.runtime.launch import Launcher
@@ -329,7 +329,7 @@ class KernelPrimitives(Fallback):
     def add_sinks(self, state: State, logits: Tensor) -> State:
         if self._declines(_merge_obstacle(state)):
             return super().add_sinks(state, logits)
-        return State(*sinks.with_sinks(self.launch, state, logits))
+        return State(*merge.with_sinks(self.launch, state, logits))
 
     @or_in_pytorch
     def index(self, k: int, call: IndexCall) -> Selection:

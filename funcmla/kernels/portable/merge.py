@@ -1,4 +1,6 @@
-"""Merging states by their LSEs."""
+"""Merging states by their LSEs: with each other, or with sinks."""
+
+from typing import Any
 
 import torch
 import triton
@@ -37,6 +39,40 @@ def merge_states(
     tl.store(lse + row, result_lse, live & (tl.program_id(1) == 0))
 
 
+@triton.jit
+def add_sinks(
+    given, given_lse, lse_strides, logits, out, lse, rows, heads,
+    VALUE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    token, head, live = row // heads, row % heads, row < rows
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    values = load_rows(given, offsets(given, token, head), live, columns, VALUE).to(tl.float32)
+    before = tl.load(given_lse + token * lse_strides[0] + head * lse_strides[1], live, 0.0)
+    logit = tl.load(logits + head).to(tl.float32)
+    values, after = merge_pair(values, before, tl.zeros_like(values), logit)
+    # A merge takes +inf for an empty state, but such a sink takes all the weight.
+    drained = logit == float("inf")
+    store_rows(out.base, row, live, columns, tl.where(drained[:, None], 0.0, values), VALUE)
+    tl.store(lse + row, tl.where(drained, logit, after), live & (tl.program_id(1) == 0))
+
+
+def _for_each_row(
+    launch: Launcher, kernel: Any, arguments: dict[str, Any], like: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Returns the state that a kernel fills, whose `out` has the shape of `like`."""
+    tokens, heads, value = like.shape
+    out = like.new_empty(like.shape, dtype=dtype)
+    lse = like.new_empty((tokens, heads), dtype=torch.float32)
+    columns = min(padded(max(value, 1)), 512)
+    rows = 2048 // columns
+    results = {"out": view(out), "lse": lse, "rows": tokens * heads, "heads": heads}
+    tile = {"VALUE": value, "ROWS": rows, "COLUMNS": columns}
+    grid = -(-tokens * heads // rows), -(-max(value, 1) // columns)
+    launch(Launch(kernel, grid, arguments | results | tile, {"num_warps": 4, "num_stages": 1}))
+    return out, lse
+
+
 def merge(
     launch: Launcher, first: tuple[Tensor, Tensor], rest: tuple[Tensor, Tensor], dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
@@ -44,10 +80,6 @@ def merge(
 
     Any strides will do.
     """
-    tokens, heads, value = first[0].shape
-    out, lse = first[0].new_empty(first[0].shape, dtype=dtype), first[1].new_empty(first[1].shape)
-    columns = min(padded(max(value, 1)), 512)
-    rows = 2048 // columns
     arguments = {
         "first": view(first[0]),
         "first_lse": first[1],
@@ -56,14 +88,17 @@ def merge(
         "rest_lse": rest[1],
         "rest_lse_strides": rest[1].stride(),
         "count": len(rest[0]),
-        "out": view(out),
-        "lse": lse,
-        "rows": tokens * heads,
-        "heads": heads,
-        "VALUE": value,
-        "ROWS": rows,
-        "COLUMNS": columns,
     }
-    grid = -(-tokens * heads // rows), -(-max(value, 1) // columns)
-    launch(Launch(merge_states, grid, arguments, {"num_warps": 4, "num_stages": 1}))
-    return out, lse
+    return _for_each_row(launch, merge_states, arguments, first[0], dtype)
+
+
+def with_sinks(
+    launch: Launcher, state: tuple[Tensor, Tensor], logits: Tensor
+) -> tuple[Tensor, Tensor]:
+    arguments = {
+        "given": view(state[0]),
+        "given_lse": state[1],
+        "lse_strides": state[1].stride(),
+        "logits": logits.contiguous(),
+    }
+    return _for_each_row(launch, add_sinks, arguments, state[0], state[0].dtype)
