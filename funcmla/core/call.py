@@ -122,7 +122,10 @@ def checked_call(
     tokens, heads, _ = parts[0].shape
     check_tokens("q", tokens, batch)
     if batch.selected is not None:
-        checks.same_device("batch.selected", batch.selected, "cache.pages", cache.pages)
+        # `tree_map` and `replace` rebuild a batch without the checks of `select`.
+        lists = checks.tensor("batch.selected", batch.selected, ("tokens", "k"), (torch.int32,))
+        check_tokens("batch.selected", lists.shape[0], batch)
+        checks.same_device("batch.selected", lists, "cache.pages", cache.pages)
     if not heads:
         raise ValueError("q has no heads; it must be [tokens, heads >= 1, width]")
     if weights is not None:

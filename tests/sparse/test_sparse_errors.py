@@ -28,6 +28,11 @@ def index(q=Q, cache=KEYS, batch=BATCH, gates=GATES):
     return fm.indexer(2)(q, cache, batch, gates)
 
 
+def rebuilt_with(lists):
+    """`replace`, like `tree_map`, does not go through `select`."""
+    return fm.mla(0.1)(Q, KEYS, replace(BATCH, selected=lists))
+
+
 def moving_keys(group):
     shard = shard_cache(packed(PAGE), BATCH, 2)[group.rank()]
     return fm.dcp(fm.attention(0.1), group, move="keys")(Q, *shard)
@@ -54,6 +59,8 @@ BAD_VALUES = {
     "positions has 1": lambda: fm.select(BATCH, LISTS[:1]),
     "positions.*tokens, k": lambda: fm.select(BATCH, LISTS[0]),
     "batch.selected is on device": lambda: fm.mla(0.1)(Q, KEYS, fm.select(BATCH, LISTS.to("meta"))),
+    "batch.selected has 1": lambda: rebuilt_with(LISTS[:1]),
+    "batch.selected.*tokens, k": lambda: rebuilt_with(LISTS[:, 0]),
     "k must be": lambda: fm.indexer(0),
     r"at most 2\*\*30": lambda: fm.indexer(2**31),
     "backend": lambda: fm.indexer(2, backend="cuda"),
@@ -79,6 +86,7 @@ BAD_TYPES = {
     "batch": lambda: fm.select(LISTS, BATCH),
     "positions.*int32": lambda: fm.select(BATCH, LISTS.long()),
     "positions.*Selection": lambda: fm.select(BATCH, index()),
+    "batch.selected.*int32": lambda: rebuilt_with(LISTS.float()),
     "k must be": lambda: fm.indexer(2.0),
     "q has dtype torch.bfloat16": lambda: index(q=Q.bfloat16()),
     "gates has dtype": lambda: index(gates=LISTS),
