@@ -10,6 +10,7 @@ from funcmla.core.batch import Batch, max_query_len
 from funcmla.core.cache import Cache, read_stored, write_stored
 from funcmla.core.call import NewRows
 from funcmla.core.paging import bound_to, slots
+from funcmla.core.torch_modes import is_in_torch_func
 
 # Steps of up to this many tokens a request, which covers speculation, count as decode.
 _LONGEST_DECODE = 16
@@ -33,7 +34,8 @@ def appended(cache: Cache, batch: Batch, rows: NewRows, *, trusted: bool) -> Ite
     try:
         yield written
     except BaseException:
-        with torch.inference_mode():  # It may write to tensors made in any mode.
+        # Inference mode may write to tensors made in any mode, but fails under `torch.func`.
+        with torch.no_grad() if is_in_torch_func() else torch.inference_mode():
             write_stored(cache, *place, before)
         raise
 

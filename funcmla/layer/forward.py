@@ -1,5 +1,6 @@
 """From hidden states to hidden states."""
 
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -109,9 +110,8 @@ def _in_place(
     if is_tracked(*rows, cache.pages, cache.scale):
         # Autograd's record of a write cannot be undone, so the write comes last.
         out, _ = _stored_and_attended(params, attention, q, rows, cache, batch, indexing, False)
-        append(cache, batch, rows, donate=True)
-        if indexing is not None:
-            append(indexing.cache, batch, indexing.keys, donate=True)
+        with nullcontext() if indexing is None else indexing.in_place(batch, trusted=False):
+            append(cache, batch, rows, donate=True)
         return out
     kv_b, o, o_bias = clear_of(cache.pages, params.kv_b, params.o, params.o_bias)
     weights = Weights.from_kv_b(kv_b, params.config.heads, params.config.nope_dim)

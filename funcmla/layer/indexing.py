@@ -77,11 +77,12 @@ class Indexing(NamedTuple):
         return select(batch, self.keys.new_empty(len(self.keys), self.indexer.k, dtype=torch.int32))
 
     def may_raise(self, batch: Batch) -> bool:
-        """Whether the indexer could refuse a call whose keys `append` has taken."""
+        """Whether the indexer could refuse the call, or autograd the write of its keys."""
         return (
             self.indexer.group is not None
             or self.indexer.backend != "auto"
             or batch.shard.world > 1
+            or is_tracked(self.cache.pages, self.cache.scale)
         )
 
     def in_place(self, batch: Batch, *, trusted: bool) -> AbstractContextManager[Cache]:

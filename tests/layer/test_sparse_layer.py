@@ -280,6 +280,33 @@ def test_an_error_leaves_both_caches_as_they_were(change, message, packed):
     assert not any(pages.any() for pages in tree_leaves(pair))
 
 
+@pytest.mark.parametrize("training", [False, True], ids=["serving", "training"])
+@pytest.mark.parametrize("leaf", [0, 1], ids=["cache", "index_cache"])
+def test_if_autograd_forbids_one_write_neither_cache_changes(leaf, training):
+    hidden, pair, _ = sparse_prompts(params := make_params(config=SPARSE))
+    batch, hidden = fm.host_batch([1, 1], [19, 7], TABLE), hidden[:2].requires_grad_(training)
+    pair[leaf].pages.requires_grad_()
+    with pytest.raises(ValueError, match="use donate=False"):
+        fm.mla_layer(params, hidden, pair, batch, donate=True)
+    assert not any(pages.any() for pages in tree_leaves(pair))
+    assert all(pages.grad_fn is None for pages in tree_leaves(pair))
+
+
+@pytest.mark.parametrize("captured", [0, 1], ids=["cache", "index_cache"])
+def test_if_torch_func_forbids_one_write_neither_cache_changes(captured):
+    hidden, outer, batch = sparse_prompts(params := make_params(config=SPARSE))
+
+    def loss(hidden):
+        pair = [*caches(params)]
+        pair[captured] = outer[captured]
+        with pytest.raises(ValueError, match="use donate=False"):
+            fm.mla_layer(params, hidden, tuple(pair), batch, donate=True)
+        assert not any(pages.any() for pages in tree_leaves(pair))
+        return hidden.sum()
+
+    torch.func.grad(loss)(hidden)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
