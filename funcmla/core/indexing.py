@@ -119,7 +119,8 @@ def index_scores(q: Tensor, gates: Tensor, keys: Tensor) -> Tensor:
 def best_keys(k: int, call: IndexCall) -> Selection:
     """Returns the best of this rank's keys."""
     q, gates, cache, batch = call.q, call.gates, call.cache, call.batch
-    (requests, q_pos), blocks, tokens = locate(batch), [], []
+    (requests, q_pos), held = locate(batch), 0
+    found, blocks = nothing_selected(len(q), k, q.device), []
     for request, own, keys in _blocks(call):
         best = nothing_selected(len(own), k, q.device)
         for start in range(keys.start, keys.stop, KEYS_AT_ONCE):
@@ -131,14 +132,22 @@ def best_keys(k: int, call: IndexCall) -> Selection:
             scores = index_scores(_take(q, own), gates[own], values)
             seen = torch.where(k_pos <= q_pos[own, None], k_pos, -1).int()
             best = keep_best(k, side_by_side(best, Selection(seen, scores)))
-        blocks.append(best)
-        tokens.append(own.masked_fill(requests[own] != request, len(q)))
-    # Each token looks up the row that its own request's block made for it, or else the last.
-    made = torch.cat([*tokens, q_pos.new_full((1,), len(q))])
-    row = torch.full((len(q) + 1,), len(made) - 1, device=q.device)
-    row = row.scatter_reduce(0, made, torch.arange(len(made), device=q.device), "amin")[:-1]
-    parts = zip(*blocks, nothing_selected(1, k, q.device), strict=True)
-    return Selection(*(torch.cat(part)[row] for part in parts))
+        blocks.append((own.masked_fill(requests[own] != request, len(q)), best))
+        # A `device_batch` gives every request `max_query_len` rows, most of which may be idle.
+        if (held := held + len(own)) > len(q):
+            found, blocks, held = _placed(found, blocks), [], 0
+    return _placed(found, blocks)
+
+
+def _placed(found: Selection, blocks: list[tuple[Tensor, Selection]]) -> Selection:
+    """Returns `found` with the rows that blocks made for some tokens. One past the last is idle."""
+    if not blocks:
+        return found
+    tokens, lists = zip(*blocks, strict=True)
+    made = torch.cat(tokens)
+    rows = torch.arange(len(made) + len(found.positions) + 1, device=made.device)
+    row = rows[len(made) :].scatter_reduce(0, made, rows[: len(made)], "amin")[:-1]
+    return Selection(*(torch.cat(part)[row] for part in zip(*lists, found, strict=True)))
 
 
 def _take(q: Tensor, tokens: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """What `lower` and `repr` say of selections, the indexer and sinks."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -60,6 +62,18 @@ def test_the_indexer_is_one_step_and_over_ranks_three(backend):
 def test_in_pytorch_the_indexers_workspace_does_not_grow_with_the_context():
     short, long = (lower_indexer(fm.indexer(64), 4, n).workspace_bytes for n in (2**14, 2**16))
     assert long == short
+
+
+def test_in_pytorch_the_indexers_workspace_does_not_grow_with_a_device_batchs_requests():
+    def workspace(requests, tokens=32):
+        zeros = partial(torch.zeros, dtype=torch.int32)
+        lengths = zeros(requests + 1), zeros(requests), zeros(requests, 1)
+        batch = fm.device_batch(*lengths, tokens=tokens, max_query_len=tokens)
+        keys = fm.Cache(torch.zeros(1, 4, 8), latent_dim=8, rope_dim=0)
+        q, gates = torch.zeros(tokens, 2, 8), torch.zeros(tokens, 2)
+        return fm.indexer(2048).lower(q, keys, batch, gates).workspace_bytes
+
+    assert workspace(12) < 1.1 * workspace(4)
 
 
 def test_they_print():
