@@ -94,7 +94,9 @@ def fp8_mqa_logits(
     clean = arguments.flag("clean_logits", clean_logits)
     if width := checks.integer("max_seqlen_k", max_seqlen_k):
         logits = _logits(q, weights, keys, scales, None, starts, ends, width)
-        return _cleaned(logits, None, ends - starts) if clean else logits
+        if not clean:
+            return logits
+        return _cleaned(logits, None, ends.clamp(0, len(keys)) - starts.clamp(min=0))
     logits = _logits(q, weights, keys, scales, None, None, ends, len(keys))
     return _cleaned(logits, starts, ends) if clean else logits
 
@@ -148,7 +150,10 @@ def fp8_paged_mqa_logits(
         ends = ends[:, None] + torch.arange(1 - queries, 1, dtype=torch.int32, device=q.device)
     pages, ends = kv_cache[:, :, 0], ends.flatten()
     logits = _logits(q.flatten(0, 1), weights, pages, None, block_table, None, ends, columns)
-    return _cleaned(logits, None, ends) if clean else logits
+    if not clean:
+        return logits
+    reach = block_table.shape[1] * pages.shape[1] if len(pages) else 0
+    return _cleaned(logits, None, ends.clamp(max=min(reach, columns)))
 
 
 def _pair(name: str, value: object) -> tuple[Any, Any]:

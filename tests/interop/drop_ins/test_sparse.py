@@ -141,6 +141,19 @@ def test_the_older_paged_call_takes_one_length_for_each_request(either_backend, 
     assert torch.equal(found.cpu(), padded(expected, [0] * 4, 256))
 
 
+@pytest.mark.parametrize("end", [7, 2**31 - 1])
+def test_cleaning_covers_the_part_of_a_range_that_has_no_keys(either_backend, device, end):
+    ones = partial(torch.ones, device=device)
+    q, keys = (ones(shape).to(torch.float8_e4m3fn) for shape in ((1, 2, 32), (4, 32)))
+    starts, ends, table = (ones(1, dtype=torch.int32) * n for n in (-5, end, 0))
+    page = torch.cat([x.view(torch.uint8).flatten() for x in (keys, ones(4))]).view(1, 4, 1, 36)
+    flat = deep_gemm.fp8_mqa_logits(q, (keys, ones(4)), ones(1, 2), starts, ends, True, 6)
+    paged = deep_gemm.fp8_paged_mqa_logits(
+        q[None], page, ones(1, 2), ends, table[None], None, 6, True
+    )
+    assert flat.tolist() == paged.tolist() == [[64] * 4 + [-math.inf] * 2]
+
+
 @pytest.mark.parametrize("which", CALLS)
 def test_torch_compile_traces_one_graph(device, which):
     function, make = CALLS[which]
