@@ -43,7 +43,9 @@ class VerifyRanks(Expression):
 
     def _facts(self, call: Call) -> dict[str, Any]:
         q, cache, batch, weights = call.q, call.cache, call.batch, call.weights
-        chosen = None if batch.selected is None else batch.selected[batch.positions >= 0]
+        # Only a `device_batch` has padding. A narrowed batch is checked with all the tokens.
+        real = slice(None) if on_host(batch) else batch.positions >= 0
+        chosen = None if batch.selected is None else batch.selected[real]
         facts = {
             "batch.shard": [batch.shard.rank, batch.shard.world],
             "the function": re.sub(r"<rank \d+ of| at 0x\w+| on cuda:\d+", "", repr(self.f)),
@@ -64,7 +66,6 @@ class VerifyRanks(Expression):
             "the value width": weights and weights.uv.shape[1],
         }
         if any(not spread.sharded_heads for spread in _dcps(self.f)):
-            real = batch.positions >= 0
             facts["the hash of q"] = _digest(*(part[real] for part in q))
             facts["the hash of the weights"] = weights and _digest(weights.uk, weights.uv)
         return facts

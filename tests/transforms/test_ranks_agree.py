@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import funcmla as fm
-from funcmla.testing import Case, Widths, assert_equal_states, simulate_ranks
+from funcmla.testing import Case, Widths, assert_equal_states, shard_cache, simulate_ranks
 
 CASE = Case((1, 3), (40, 90), heads=4, widths=Widths(16, 8, 8, 8), page_size=4)
 ATTEND = fm.attention(CASE.scale)
@@ -95,3 +95,18 @@ def test_verify_ranks_names_the_rank_and_the_field(odd, named):
 
     (message,) = set(refusals(lambda g: attend(g, **(odd if g.rank() == 2 else {})), 3))
     assert named in message and "rank 2" in message
+
+
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+def test_it_may_go_under_a_transform_that_leaves_out_some_requests(sparse):
+    q, cache, batch, weights = Case(query_lens=(2, 1), seq_lens=(9, 70), heads=2).inputs()
+    lists = torch.tensor([[0, 7], [8, 3], [69, 5]], dtype=torch.int32)
+    batch, attend = fm.select(batch, lists) if sparse else batch, fm.attention(0.1)
+    shards = shard_cache(cache, batch, world=2)
+
+    def one_rank(group):
+        checked = fm.verify_ranks(fm.dcp(attend, group, move="states"), group)
+        return fm.chunked(checked, 32)(q, *shards[group.rank()], weights)
+
+    for state in simulate_ranks(2, one_rank):
+        assert_equal_states(state, attend(q, cache, batch, weights))
