@@ -79,3 +79,21 @@ def test_the_hopper_kernel_takes_a_selection_and_does_not_spill_in_its_products(
     chosen = fm.select(step(), meta(40, 2048, dtype=torch.int32))
     cost, _ = fm.mla(0.1).lower(meta(40, 128, 576), cache, chosen).compile(target="sm_90").kernels
     assert cost.kernel == "hopper.paged_decode" and not cost.spills_in_loop, cost
+
+
+@pytest.mark.parametrize(
+    ("latent", "block"),
+    [(512, 128), *(pytest.param(*x, marks=pytest.mark.thorough) for x in [(512, 4), (384, 96)])],
+)
+def test_packed_rows_fit_an_rtx_card_whatever_their_blocks(latent, block):
+    from funcmla.kernels.runtime.offline import build
+
+    spec, target = fm.BlockScaled(block), TARGETS["sm_86"]
+    pages = meta(64, 64, spec.width(latent, 64), dtype=torch.uint8)
+    cache = fm.Cache(pages, latent_dim=latent, rope_dim=64, format=spec)
+    chosen = fm.select(step(), meta(40, 2048, dtype=torch.int32))
+    (attend,) = (
+        fm.mla(0.1).lower(meta(40, 64, latent + 64), cache, chosen)._for_target(target).steps
+    )
+    (cost,) = build(attend.launches[:1], target)
+    assert cost.kernel == "portable.sparse_decode" and cost.shared_bytes <= target.shared_bytes

@@ -108,7 +108,9 @@ def _advance(source, ahead, at, PAGE: gl.constexpr):
 
 @gluon.jit
 def _place(slot, PAGE: gl.constexpr):
-    return slot.to(gl.uint32) // PAGE, slot.to(gl.uint32) % PAGE
+    """Returns the page and the row. A skipped entry gets the first, which is then not read."""
+    slot = gl.maximum(slot, 0).to(gl.uint32)
+    return slot // PAGE, slot % PAGE
 
 
 @gluon.jit

@@ -123,7 +123,8 @@ def tiled(kernel: Any, target: Target, call: Decode, arguments: dict[str, Any]) 
     """Returns a portable kernel's launch, with the tile that suits the call."""
     cache = call.cache
     widths, itemsize = (cache.latent, cache.rope), call.q_latent.element_size()
-    tile = decode_tile(target, call.requests.heads, *widths, itemsize, cache.format > 0)
+    stored = cache.format > 0, cache.packing.block if cache.packing else 0
+    tile = decode_tile(target, call.requests.heads, *widths, itemsize, *stored)
     columns = tile.streamed or padded(cache.latent), padded(cache.rope)
     opaque = bool(cache.format and target.capability and itemsize == 2)
     shared = {
