@@ -232,6 +232,9 @@ def test_the_laws_catch(monkeypatch, name):
         pytest.importorskip("triton")
         if torch.cuda.is_available():
             pytest.skip("faults are planted in kernels only in the interpreter")
+        # A module that was first imported while a fault is planted would keep it for good.
+        for module in ("compiler.kernel_primitives", "kernels.portable.sparse"):
+            importlib.import_module(f"funcmla.{module}")
     plant(monkeypatch, where, right, wrong)
     # The CI profile's own cases. Only shrinking is left out, for speed.
     unshrunk = settings(
