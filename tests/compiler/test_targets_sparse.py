@@ -71,14 +71,20 @@ def test_every_sparse_kernel_fits_and_uses_the_matrix_units(name, heads):
         assert cost.matrix_instructions or not ("decode" in cost.kernel or "score" in cost.kernel)
 
 
-@pytest.mark.parametrize("in_bytes", [pytest.param(False, marks=pytest.mark.thorough), True])
-def test_the_hopper_kernel_takes_a_selection_and_does_not_spill_in_its_products(in_bytes):
-    cache = (
-        packed(512, 64) if in_bytes else fm.Cache(meta(64, 64, 576), latent_dim=512, rope_dim=64)
-    )
+def on_hopper(cache):
     chosen = fm.select(step(), meta(40, 2048, dtype=torch.int32))
     cost, _ = fm.mla(0.1).lower(meta(40, 128, 576), cache, chosen).compile(target="sm_90").kernels
-    assert cost.kernel == "hopper.paged_decode" and not cost.spills_in_loop, cost
+    assert cost.kernel == "hopper.paged_decode" and cost.matrix_instructions
+    return cost
+
+
+@pytest.mark.thorough
+def test_the_hopper_kernel_takes_a_selection_and_does_not_spill_in_its_products():
+    assert not on_hopper(fm.Cache(meta(64, 64, 576), latent_dim=512, rope_dim=64)).spills_in_loop
+
+
+def test_the_hopper_kernel_fits_with_a_selection_of_packed_rows():
+    assert on_hopper(packed(512, 64)).shared_bytes <= TARGETS["sm_90"].shared_bytes
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import funcmla as fm
 from funcmla.core.call import checked_call
@@ -19,7 +19,7 @@ triton = pytest.importorskip("triton")
 
 from funcmla.compiler import backends, preset  # noqa: E402
 from funcmla.compiler.kernel_primitives import KernelPrimitives  # noqa: E402
-from funcmla.kernels.arguments import Paged  # noqa: E402
+from funcmla.kernels.arguments import Paged, Split  # noqa: E402
 from funcmla.kernels.decode_call import Decode  # noqa: E402
 from funcmla.kernels.runtime import direct_launch, replay  # noqa: E402
 from funcmla.kernels.runtime.launch import Launch  # noqa: E402
@@ -72,7 +72,7 @@ class Driver:
         )
         if not self.launched:
             return False, []
-        space = self.launched[-1][9][-1][0]
+        space = self.launched[-1][9][Split._fields.index("space")][0]
         names = {out.data_ptr(): "out", lse.data_ptr(): "lse", space: "space"}
 
         def named(value):
@@ -352,6 +352,7 @@ def test_each_field_of_decode_is_in_a_replays_key_or_among_its_inputs(driver):
     base, changes = calls_that_differ()
     # `empty` is the replay's own allocator.
     fields = {*Decode._fields, *(f"cache.{name}" for name in Paged._fields)} - {"cache", "empty"}
+    fields.remove("cache.packing")  # it excludes a scale, and so has the next test
     assert set(changes) == fields, "put the new field in replays.decode, and a change to it here"
     ops, full = driver.ops("triton"), driver.ops("triton", gpu=None)
     driver.call(ops, **base)
@@ -359,6 +360,30 @@ def test_each_field_of_decode_is_in_a_replays_key_or_among_its_inputs(driver):
         replayed, before = driver.call(ops, **base)
         expected = driver.call(full, **base | change)[1]
         assert replayed and driver.call(ops, **base | change)[1] == expected != before, field
+
+
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+@pytest.mark.parametrize("shard", [fm.Shard(), fm.Shard(1, 2)])
+def test_a_replay_follows_each_layers_selection_and_packing(driver, backend, shard):
+    ops, full, alive = driver.ops(backend), driver.ops(backend, gpu=None), []
+    batch, q = replace(decodes(), shard=shard), torch.empty(2, 32, 576, dtype=torch.bfloat16)
+
+    def launches(ops, cache, chosen):
+        """Each launch's kernel and grid, and how often it is given the list's address."""
+        replayed, (made, *_) = driver.call(ops, q, cache, chosen)
+        address = None if chosen.selected is None else chosen.selected.data_ptr()
+        return replayed, [x[:5] for x in made], address and tree_leaves(made).count(address)
+
+    for spec, k in itertools.product(
+        [fm.BlockScaled(), fm.BlockScaled(scales="page")], [None, 300, 400]
+    ):
+        for i in range(3):
+            pages = torch.empty(4, 16, 656, dtype=torch.uint8)
+            cache = fm.Cache(pages, latent_dim=512, rope_dim=64, format=spec)
+            alive.append(fm.select(batch, torch.zeros(2, k, dtype=torch.int32)) if k else batch)
+            replayed, *found = launches(ops, cache, alive[-1])
+            assert replayed == (i > 0) and found[1] == (k and 1)
+            assert found == [*launches(full, cache, alive[-1])[1:]]
 
 
 @pytest.mark.parametrize(

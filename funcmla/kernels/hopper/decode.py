@@ -99,10 +99,12 @@ def _scores(shared, listed, q_left, tile, pieces, ROPE: gl.constexpr, COPIED: gl
 
 
 @gluon.jit
-def _hide(scores, requests, piece, queries, at, MODS: gl.constexpr):
+def _hide(scores, requests, piece, queries, at, COPIED: gl.constexpr, MODS: gl.constexpr):
     layout: gl.constexpr = scores.type.layout
     scores = masked(requests, scores, queries, keys_from(at, scores), MODS)
-    token = (piece.first_row + gl.arange(0, 64, each_row(layout))) // requests.heads
+    # The last term is 0. It keeps the tokens out of the registers that a copying loader leaves.
+    first_row = piece.first_row + (at >> 31) if COPIED else piece.first_row
+    token = (first_row + gl.arange(0, 64, each_row(layout))) // requests.heads
     key = (at + gl.arange(0, KEYS, each_column(layout)))[None, :]
     scores = gl.where(key >= piece.sight.key_from, scores, -float("inf"))
     return hide_from(scores, visible_keys(requests, piece.sight, token) - at)
@@ -139,7 +141,7 @@ def _score(
             scores = rescored(requests, scores, scale, queries, keys_from(at, scores), MODS)
             if listed is None:
                 if (at + KEYS > clear_to) | (at < clear_from):
-                    scores = _hide(scores, requests, piece, queries, at, MODS)
+                    scores = _hide(scores, requests, piece, queries, at, COPIED, MODS)
             weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
             barrier()  # every warp has read the rope keys that the weights replace
             shared.ropes.index(tile % TILES).store(weights.to(shared.ropes.dtype))
@@ -269,6 +271,8 @@ def paged_decode(
         walk = begin_walk(requests, table, split, gl.program_id(0), threads(), ROWS, KEYS)
     else:
         walk = begin_lists(split, gl.program_id(0))
+    # The scoring group gets the registers that the loader leaves.
+    COPYING: gl.constexpr = 48 if PACKING is not None else 32 if requests.selected is None else 40
     gl.warp_specialize(
         [
             (_score, (shared, buffers.listed, requests, split, lse, scale, ROPE, COPIED, MODS)),
@@ -280,7 +284,7 @@ def paged_decode(
             )),
         ],
         [4, 4, 4 if COPIED else 1],
-        [160, 160, 40 if COPIED else 24],
+        [160, 160, COPYING if COPIED else 24],
     )  # fmt: skip
 
 
