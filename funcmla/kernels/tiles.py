@@ -153,10 +153,8 @@ def float8_tile(heads: int) -> Tile:
     return _holding(heads, HOPPER_FLOAT8)
 
 
-def _float8_row_bytes(latent: int, rope: int, block: int) -> int:
+def _packed_row_bytes(latent: int, rope: int, block: int) -> int:
     """Returns what a row of these padded widths takes while it waits to be widened."""
-    if not block:
-        return latent + rope
     # Blocks that do not divide the padded width have their scale loaded for every column.
     return latent + 2 * rope + 4 * (latent // block if latent % block == 0 else latent)
 
@@ -168,17 +166,17 @@ def decode_tile(
     """`block` is that of packed rows, or 0."""
     table, width = _table(target, itemsize), padded(latent) + padded(rope)
     first = _holding(heads, table.float8 if float8 else table.decode)
-    # The table's float8 tiles for AMD fit as they are, since the queries stay in registers there.
-    widening = bool(block or (float8 and target.capability))
-    if first.streamed or (table is not UNKNOWN and width <= 576 and not widening):
+    if block and target.capability:
+        first = table.float8[0]  # with more rows, it spills
+    if first.streamed or (table is not UNKNOWN and width <= 576 and not block):
         return first._replace(streamed=min(first.streamed, padded(latent)))
     tile: Tile | None = first
     while tile is not None and padded(latent) <= 512:
-        buffers = 1 if widening else max(tile.stages, 2)
+        buffers = 1 if block else max(tile.stages, 2)
         held = ((tile.rows + buffers * tile.keys) * width + tile.rows * tile.keys) * itemsize
-        if widening:
+        if block:
             waiting = max(tile.stages - 1, 1) * tile.keys
-            held += waiting * _float8_row_bytes(padded(latent), padded(rope), block)
+            held += waiting * _packed_row_bytes(padded(latent), padded(rope), block)
         if held <= target.shared_bytes:
             return tile
         tile = _smaller(tile)

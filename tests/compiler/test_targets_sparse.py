@@ -69,6 +69,7 @@ def test_every_sparse_kernel_fits_and_uses_the_matrix_units(name, heads):
     for cost in costs:
         assert cost.shared_bytes <= TARGETS[name].shared_bytes, cost
         assert cost.matrix_instructions or not ("decode" in cost.kernel or "score" in cost.kernel)
+        assert not cost.spills_in_loop or name not in ("gfx942", "gfx950", "sm_80"), cost
 
 
 def on_hopper(cache):

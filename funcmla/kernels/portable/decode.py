@@ -126,7 +126,7 @@ def tiled(kernel: Any, target: Target, call: Decode, arguments: dict[str, Any]) 
     stored = cache.format > 0, cache.packing.block if cache.packing else 0
     tile = decode_tile(target, call.requests.heads, *widths, itemsize, *stored)
     columns = tile.streamed or padded(cache.latent), padded(cache.rope)
-    opaque = bool(cache.format and target.capability and itemsize == 2)
+    opaque = bool(cache.packing and target.capability and itemsize == 2)
     shared = {
         "q_latent": view(call.q_latent),
         "q_rope": view(call.q_rope),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import triton
 
-_MATRIX = re.compile(r"\b(HMMA|QMMA|HGMMA|QGMMA|UTCHMMA|v_mfma|v_wmma)")
+_MATRIX = re.compile(r"\b(HMMA|QMMA|HGMMA|QGMMA|UTCHMMA|UTCQMMA|v_mfma|v_wmma)")
 _SPILL = re.compile(r"\b(LDL|STL|scratch_load|scratch_store)|Folded (Spill|Reload)")
 _NARROW = re.compile(r"\bLDG\S*\.[US](8|16)\b|(global|buffer)_load_([us](byte|short|8|16)|d16)")
 _LABEL = re.compile(r"^(\.L\w+):")
