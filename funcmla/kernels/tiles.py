@@ -166,8 +166,8 @@ def decode_tile(
     """`block` is that of packed rows, or 0."""
     table, width = _table(target, itemsize), padded(latent) + padded(rope)
     first = _holding(heads, table.float8 if float8 else table.decode)
-    if block:
-        first = table.float8[0]  # with more rows, it spills
+    if block and not first.streamed:  # larger tiles spill
+        first = (_CDNA if target.name.startswith("gfx9") else table).float8[0]
     if first.streamed or (table is not UNKNOWN and width <= 576 and not block):
         return first._replace(streamed=min(first.streamed, padded(latent)))
     tile: Tile | None = first
