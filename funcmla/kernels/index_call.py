@@ -96,6 +96,10 @@ def _new_best(like: Tensor, k: int) -> Best:
     return positions, torch.empty_like(positions, dtype=torch.float32)
 
 
+def _joined(earlier: Best, later: Best) -> Best:
+    return torch.cat([earlier[0], later[0]], 1), torch.cat([earlier[1], later[1]], 1)
+
+
 def best_keys(
     launch: Launcher,
     target: Target,
@@ -135,10 +139,7 @@ def best_keys(
         best = _new_best(call.q, k)
         for first in range(0, tokens, step):
             one_pass(skipped, first, best)
-        if so_far is not None:
-            both = torch.cat([so_far[0], best[0]], 1), torch.cat([so_far[1], best[1]], 1)
-            best = keep_best(launch, target, both, k)
-        so_far = best
+        so_far = best if so_far is None else keep_best(launch, target, _joined(so_far, best), k)
     assert so_far is not None
     return so_far
 
