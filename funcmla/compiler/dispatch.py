@@ -17,7 +17,7 @@ from funcmla.kernels.targets import Target
 # and `attend(launch, target, work)`, and is imported when first needed.
 KERNELS = {
     Decode: ("hopper.decode_float8", "hopper.decode", "portable.decode"),
-    Sparse: ("hopper.decode", "portable.sparse"),
+    Sparse: ("hopper.decode_packed", "hopper.decode", "portable.sparse"),
     Prefill: ("hopper.prefill", "portable.prefill"),
 }
 _FAILED = "Gluon failed to compile"

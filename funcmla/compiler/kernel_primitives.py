@@ -345,11 +345,8 @@ class KernelPrimitives(Fallback):
             len(q) and request_window(batch) and (keys := kernel_arguments.most_keys(cache, batch))
         ):
             return nothing_selected(len(q), k, q.device)
-        requests, sizes = (
-            kernel_arguments.requests(batch),
-            (keys, kernel_arguments.typical_query_len(batch)),
-        )
-        return Selection(*index_call.best_keys(self.launch, self.target, work, requests, k, sizes))
+        requests = kernel_arguments.requests(batch)
+        return Selection(*index_call.best_keys(self.launch, self.target, work, requests, k, keys))
 
     @or_in_pytorch
     def keep_best(self, k: int, candidates: Selection) -> Selection:

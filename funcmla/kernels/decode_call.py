@@ -48,7 +48,7 @@ def _lanes(blocks: int, programs: int) -> int:
 
 
 def _even_shares(items: int, tiles: int, parts: int) -> tuple[int, int, int]:
-    """Returns `Split.even` for items that are all as long. No share straddles two without cause."""
+    """Returns the tiles of a share, the line and an item. No share straddles two without cause."""
     if items <= parts:
         each = -(-tiles // (parts // items))
         span = -(-tiles // each) * each
@@ -83,7 +83,7 @@ def launch_split(
     even = None
     if (selected := requests.selected) is not None:
         items, tiles = tokens * -(-heads // (lanes * rows)), -(-selected.k // arguments["KEYS"])
-        even = share, total, _ = _even_shares(items, tiles, parts)
+        even = share, total, _, _ = *_even_shares(items, tiles, parts), heads
         parts, line_limit = -(-total // share), 2**30 if total + share < 2**30 else 2**62
     out = call.empty(tokens, heads, latent, dtype=call.dtype, device=device)
     lse = call.empty(tokens, heads, dtype=torch.float32, device=device)

@@ -15,6 +15,7 @@ from funcmla.kernels.tiles import IndexTile, index_tile, padded
 # The workspace holds this many keys' scores for this many tokens, or fewer keys for more tokens.
 MOST_KEYS, MOST_TOKENS = 2**18, 128
 PROGRAMS_PER_CORE = 8  # of the scores' kernel, so that requests of unequal lengths even out
+TOP_K_WARPS, TOP_K_REGISTERS, WAVES, MARKED = 8, 128, 1, 16384
 _E4M3 = torch.float8_e4m3fn
 Best = tuple[Tensor, Tensor]
 
@@ -69,7 +70,12 @@ def _scoring(target: Target, call: Index) -> tuple[Operands, dict[str, Any], dic
     name = "float8e4nv" if dtype == _E4M3 else str(dtype).removeprefix("torch.")
     block = 0 if scales is None else width // scales.shape[2]
     sizes = heads, padded(heads), width, padded(width), tile.columns // padded(heads), tile.steps
-    shape = Shape(*sizes, keys.shape[1], code, block, name)
+    traits = (
+        tile.stages,
+        target.name == "sm_90" and tile.keys == 16 * tile.warps,
+        target.capability > 0,
+    )
+    shape = Shape(*sizes, *traits, keys.shape[1], code, block, name)
     by_block = None if scales is None else view(scales)
     operands = Operands(view(q), view(call.gates), view(keys), by_block, scale, call.table)
     return operands, {"KEYS": tile.keys, "SHAPE": shape}, tile.options(target)
@@ -81,14 +87,13 @@ def _shares(target: Target, blocks: int, keys: int) -> int:
     return max(min(-(-programs // blocks), keys // 256), 1)
 
 
+def _threads(target: Target) -> int:
+    return 1024 if target == INTERPRETER else 32 * TOP_K_WARPS
+
+
 def _top_k_options(target: Target) -> dict[str, int]:
-    wide_warps = target.name.startswith("gfx9")
-    options = {"num_warps": 8 if wide_warps else 16, "num_stages": 1}
-    return options | {"maxnreg": 64} if target.capability else options
-
-
-def _from(tensor: View, token: int) -> View:
-    return View(tensor.base[token:], tensor.strides) if token else tensor
+    options = {"num_warps": TOP_K_WARPS, "num_stages": 1}
+    return options | {"maxnreg": TOP_K_REGISTERS} if target.capability else options
 
 
 def _new_best(like: Tensor, k: int) -> Best:
@@ -106,33 +111,31 @@ def best_keys(
     call: Index,
     requests: Requests,
     k: int,
-    sizes: tuple[int, int],
+    longest: int,
 ) -> Best:
-    """`sizes` is the most keys in any request's range, and a typical request's tokens."""
-    (longest, typical), tokens = sizes, requests.tokens
+    """`longest` is the most keys in any request's range."""
+    tokens, tile = requests.tokens, _tile(target, call)
+    assert tile is not None
     operands, constants, options = _scoring(target, call)
-    block = constants["SHAPE"].tokens * constants["SHAPE"].steps
     most, room = min(-(-longest // 1024) * 1024, MOST_KEYS), min(-(-k // 16) * 32 + 2048, MOST_KEYS)
     stride, widest = (n + n // 32 + room for n in (most, MOST_KEYS))
     space = call.q.new_empty(min(tokens, MOST_TOKENS) * widest, dtype=torch.float32)
-    extents = call.q.new_empty(2 * tokens, dtype=torch.int32)
+    extents = call.q.new_empty(3 * tokens, dtype=torch.int32)
     rounds = -(-tokens // (len(space) // stride))
     step, rows = -(-tokens // rounds), View(space, (stride, 1))
     early = {"launch_pdl": True} if target.capability >= 90 else {}
 
     def one_pass(skipped: int, first: int, best: Best) -> None:
         stop = min(first + step, tokens)
-        own = Operands(_from(operands.q, first), _from(operands.gates, first), *operands[2:])
-        shared = {"requests": requests, "extents": extents}
-        window = {"operands": own, "window": (first, stop, skipped, most), "out": rows}
-        slots = (stop - 1) // block - first // block + requests.size + 1
-        blocks = -(-(stop - first) // min(block, typical))
-        grid = slots, _shares(target, blocks, min(longest - skipped, most))
+        shared = {"requests": requests, "extents": extents, "EARLY": bool(early)}
+        window = {"operands": operands, "window": (first, stop, skipped, most), "out": rows}
+        grid = target.cores * tile.per_core * WAVES, 1
         launch(Launch(score_keys, grid, shared | window | constants, options))
         results = {"k": k, "positions": best[0][first:], "scores": best[1][first:]}
-        ranking = {"space": rows, "most": most, "room": room, "EARLY": bool(early)}
+        ranking = {"space": rows, "most": most, "room": room, "THREADS": _threads(target)}
+        markers = max(min(target.cores // (stop - first), most // MARKED), 1)
         arguments = shared | ranking | results
-        launch(Launch(top_keys, (stop - first, 1), arguments, _top_k_options(target) | early))
+        launch(Launch(top_keys, (stop - first, markers), arguments, _top_k_options(target) | early))
 
     so_far = None
     for skipped in range(0, longest, most):
@@ -154,6 +157,7 @@ def keep_best(launch: Launcher, target: Target, candidates: Best, k: int) -> Bes
         "k": k,
         "positions": best[0],
         "scores": best[1],
+        "THREADS": _threads(target),
     }
     launch(Launch(top_candidates, (tokens, 1), arguments, _top_k_options(target)))
     return best

@@ -34,9 +34,12 @@ class IndexTile(NamedTuple):
     steps: int  # products that share a tile of keys
     warps: int
     stages: int
+    per_core: int = 2
 
     def options(self, target: Target) -> dict[str, int]:
-        return Tile(self.columns, self.keys, self.warps, self.stages).options(target)
+        options = Tile(self.columns, self.keys, self.warps, self.stages).options(target)
+        registers = min(2**16 // (32 * self.warps * self.per_core), 255) // 8 * 8
+        return options | {"maxnreg": registers} if target.capability else options
 
 
 class Tiles(NamedTuple):
@@ -94,7 +97,7 @@ HOPPER_FLOAT8 = (
     Tile(32, 64, 4, 2, per_core=2),
     Tile(64, 128, 8, 2),
 )
-INDEX = IndexTile(64, 128, 2, 4, 3)
+INDEX = IndexTile(64, 128, 2, 4, 4, per_core=3)
 LOOKED_UP = 1024  # entries of a selection that the portable kernel turns into slots at once
 MOST_MASK_BYTES = 2**28  # of prefill's mask, when it is evaluated ahead as bits
 

@@ -112,7 +112,7 @@ def _cut(items, tiles, longest):
 
 
 @triton.jit
-def _search(groups, spans, probes, at, begin):
+def search_line(groups, spans, probes, at, begin):
     """Lays some requests end to end from `at`, and finds the one in which `begin` falls.
 
     Returns how many end by `begin`, where the last of those ends, and the next one's item length.
@@ -140,11 +140,11 @@ def begin_walk(requests, table, split, lane, probes, ROWS: tl.constexpr, KEYS: t
         longest = tl.maximum(longest, tl.max(lengths, 0))
     share, total, padded = _cut(items, total, longest)
     begin = tl.program_id(1) * share
-    request, at, span = _search(groups, _span(tiles, padded), probes, share * 0, begin)
+    request, at, span = search_line(groups, _span(tiles, padded), probes, share * 0, begin)
     searched = request * 0 + STEP
     while (request == searched) & (searched < count):
         groups, tiles = _sizes(requests, searched + probes, table, split, ROWS, KEYS)
-        passed, at, span = _search(groups, _span(tiles, padded), probes, at, begin)
+        passed, at, span = search_line(groups, _span(tiles, padded), probes, at, begin)
         request, searched = request + passed, searched + STEP
     group = (begin - at) // span
     clear_records(split, lane)

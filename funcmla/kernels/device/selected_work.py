@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from funcmla.kernels.device.decode_work import Piece, Walk, clear_records, first_slot
+from funcmla.kernels.device.decode_work import Piece, Walk, first_slot
 from funcmla.kernels.device.requests import (
     Sight,
     ceil_div,
@@ -32,21 +32,41 @@ class Owner(NamedTuple):
 
 @triton.jit
 def begin_lists(split, lane):
-    share, total, span = split.even
-    clear_records(split, lane)
+    share, total, span, _ = split.even
     at, zero = tl.program_id(1).to(split.line_limit.dtype) * share, lane * 0
     return Walk(at, zero, zero, lane, share, total, span)
 
 
 @triton.jit
-def next_list(walk, requests, split, ROWS: tl.constexpr, KEYS: tl.constexpr):
-    """Does what `next_piece` does."""
-    k, heads = requests.selected.k, requests.heads
-    item, groups = walk.at // walk.padded, ceil_div(heads, split.lanes * ROWS)
-    tile_zero, tiles = item * walk.padded, ceil_div(k, KEYS)
+def _rows_of(item, lane, split, block):
+    """Returns an item's token, and the first and the number of one lane's rows."""
+    heads = split.even[3]
+    groups = ceil_div(heads, split.lanes * block)
     token, group = (item // groups).to(tl.int32), (item % groups).to(tl.int32)
-    first_head = (group * split.lanes + walk.lane) * ROWS
-    rows = tl.minimum(heads - first_head, ROWS)
+    first_head = (group * split.lanes + lane) * block
+    return token, token * heads + first_head, tl.minimum(heads - first_head, block)
+
+
+@triton.jit
+def list_record(split, lane, SECOND: tl.constexpr):
+    """Returns what `read_record` would, for one of this program's slots. None is ever written."""
+    share, _, span, _ = split.even
+    begin = tl.program_id(1).to(split.line_limit.dtype) * share
+    item = (begin + SECOND * (share - 1)) // span
+    tile_zero = item * span
+    _, first_row, rows = _rows_of(item, lane, split, split.rows)
+    first_part = (tile_zero // share).to(tl.int32)
+    pieces = ((tile_zero + span - 1) // share).to(tl.int32) - first_part + 1
+    used = (rows > 0) & (pieces > 1) & ((tile_zero >= begin) == SECOND)
+    return first_row, rows, first_part, tl.where(used, pieces, 0)
+
+
+@triton.jit
+def next_list(walk, requests, split, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """Returns the part of the walk's item in this share, and the next walk."""
+    k, item = requests.selected.k, walk.at // walk.padded
+    tile_zero, tiles = item * walk.padded, ceil_div(k, KEYS)
+    token, first_row, rows = _rows_of(item, walk.lane, split, ROWS)
 
     first_tile = (walk.at - tile_zero).to(tl.int32)
     end = (tl.program_id(1) + 1).to(walk.at.dtype) * walk.share
@@ -56,10 +76,10 @@ def next_list(walk, requests, split, ROWS: tl.constexpr, KEYS: tl.constexpr):
     slot = tl.where(count == tiles, -1, slot)
 
     entries = Sight(k * 0, k * 0, k * 0, tl.minimum(last_tile * KEYS, k))
-    piece = Piece(token, token * heads + first_head, rows, first_tile * KEYS, count, slot, entries)
+    piece = Piece(token, first_row, rows, first_tile * KEYS, count, slot, entries)
     at = tile_zero + walk.padded
     after = Walk(at, walk.request, walk.group, walk.lane, walk.share, walk.total, walk.padded)
-    return piece, (tile_zero, tile_zero + tiles - 1), after
+    return piece, after
 
 
 @triton.jit

@@ -22,6 +22,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from funcmla.kernels.decode_call import Decode, launch_split
 from funcmla.kernels.device.decode_work import begin_walk, slot_lses, slot_sums
+from funcmla.kernels.device.dependent_launch import let_next_kernel_start
 from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.selected_work import begin_lists
@@ -82,19 +83,23 @@ def _scores(shared, listed, q_left, tile, pieces, ROPE: gl.constexpr, COPIED: gl
     wait_for(shared.loaded, left + 1)
     if COPIED:
         fence_async_shared()
+        if listed is not None:
+            in_each_thread: gl.constexpr = each_column(
+                gl.BlockedLayout([1, 2], [32, 1], [4, 1], [1, 0])
+            )
+            words, word = entry(listed, tile).load(in_each_thread), gl.arange(0, 2, in_each_thread)
+            low, high = gl.sum(words * (1 - word), 0), gl.sum(words * word, 0)
         if ROPE:
             scores = _add_rope_scores(scores, shared, q_rope, tile)
     keys = entry(shared.halves, left + 1).permute((1, 0))
     scores = warpgroup_mma(q_right, keys, scores, is_async=True)
     signal(shared.issued, tile)
-    if listed is not None:
-        in_each_warp: gl.constexpr = each_column(gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
-        all_listed = gl.min(entry(listed, tile).load(in_each_warp).to(gl.int32), 0)
     scores = warpgroup_mma_wait(0, deps=[scores])
     if listed is not None:
-        if all_listed == 0:
-            real = entry(listed, tile).load(each_column(accumulator(KEYS)))[None, :] != 0
-            scores = gl.where(real, scores, -float("inf"))
+        if low & high != -1:
+            key = gl.arange(0, KEYS, each_column(accumulator(KEYS)))[None, :]
+            bits = gl.where(key & 32 == 0, low, high) >> (key & 6)
+            scores = gl.where(bits & (1 << (key & 25)) != 0, scores, -float("inf"))
     return scores
 
 
@@ -270,6 +275,7 @@ def paged_decode(
     if requests.selected is None:
         walk = begin_walk(requests, table, split, gl.program_id(0), threads(), ROWS, KEYS)
     else:
+        let_next_kernel_start()
         walk = begin_lists(split, gl.program_id(0))
     # The scoring group gets the registers that the loader leaves.
     COPYING: gl.constexpr = 48 if PACKING is not None else 32 if requests.selected is None else 40

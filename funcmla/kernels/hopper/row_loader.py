@@ -48,7 +48,7 @@ STAGING = gl.constexpr(gl.SwizzledSharedLayout(64, 1, 2, [1, 0]))
 class Buffers(NamedTuple):
     """Each is None if the kernel has no use for it."""
 
-    listed: Any  # for each key of a tile of a selection: 1, or 0 if its entry is skipped
+    listed: Any  # a bit for each key of a tile of a selection, which is 0 if its entry is skipped
     staging: Any
 
 
@@ -70,7 +70,7 @@ class Ahead(NamedTuple):
 
 @gluon.jit
 def allocate_listed():
-    return gl.allocate_shared_memory(gl.int8, [TILES, KEYS], VECTOR)
+    return gl.allocate_shared_memory(gl.int32, [TILES, KEYS // 32], VECTOR)
 
 
 @gluon.jit
@@ -123,7 +123,8 @@ def _rows_at(pages, slot, layout: gl.constexpr, PAGE: gl.constexpr):
 @gluon.jit
 def _note_listed(buffers, tile, slot):
     if buffers.listed is not None:
-        entry(buffers.listed, tile).store((slot >= 0).to(gl.int8))
+        bits = gl.where(slot >= 0, 1 << gl.arange(0, KEYS, BY_THREAD) % 32, 0)
+        entry(buffers.listed, tile).store(gl.sum(bits.reshape([KEYS // 32, 32]), 1))
 
 
 @gluon.jit
@@ -219,12 +220,12 @@ def load_by_row(
         if requests.selected is None:
             piece, extent, walk = next_piece(walk, requests, table, split, ROWS, KEYS)
         else:
-            piece, extent, walk = next_list(walk, requests, split, ROWS, KEYS)
+            piece, walk = next_list(walk, requests, split, ROWS, KEYS)
         if piece.tiles > 0:
             first = _wanted(requests, piece, piece.first_key)
             second = _wanted(requests, piece, piece.first_key + KEYS)
-            write_record(split, walk, piece, extent)
             if requests.selected is None:
+                write_record(split, walk, piece, extent)
                 owner = Owner(piece.request, piece.sight)
             else:
                 owner = find_owner(requests, table, piece.request, threads())

@@ -11,6 +11,7 @@ from funcmla.kernels.device.decode_work import read_record, slot_lses, slot_of_p
 from funcmla.kernels.device.dependent_launch import wait_for_previous_kernel
 from funcmla.kernels.device.requests import ceil_div
 from funcmla.kernels.device.rows import store_rows
+from funcmla.kernels.device.selected_work import list_record
 from funcmla.kernels.device.softmax import FLOOR, LOG2_E
 
 ELEMENTS = tl.constexpr(4096)  # that a program reads at once
@@ -43,7 +44,7 @@ def _load(results, share, piece, row, columns, LATENT: tl.constexpr):
 
 
 @triton.jit
-def _merge_few(results, share, LATENT: tl.constexpr, PIECES: tl.constexpr):
+def _merge_few(results, share, LATENT: tl.constexpr, PIECES: tl.constexpr, WAITS: tl.constexpr):
     """Merges an item of few pieces, several rows at a time."""
     STRIP: tl.constexpr = 512
     STRIPS: tl.constexpr = (LATENT + STRIP - 1) // STRIP
@@ -51,6 +52,8 @@ def _merge_few(results, share, LATENT: tl.constexpr, PIECES: tl.constexpr):
     _, out, lse = results
     first_row, rows, _, _ = share[0]
     first, step = _tasks(share)
+    if WAITS:
+        wait_for_previous_kernel()
     for task in tl.range(first, ceil_div(rows, ROWS) * STRIPS, step, disable_licm=True):
         row = tl.arange(0, ROWS) + task // STRIPS * ROWS
         columns = tl.arange(0, STRIP) + task % STRIPS * STRIP
@@ -67,13 +70,15 @@ def _merge_few(results, share, LATENT: tl.constexpr, PIECES: tl.constexpr):
 
 
 @triton.jit
-def _merge_many(results, share, LATENT: tl.constexpr, PIECES: tl.constexpr):
+def _merge_many(results, share, LATENT: tl.constexpr, PIECES: tl.constexpr, WAITS: tl.constexpr):
     """Merges an item of many pieces, a strip of one row at a time."""
     STRIP: tl.constexpr = ELEMENTS // PIECES
     STRIPS: tl.constexpr = (LATENT + STRIP - 1) // STRIP
     _, out, lse = results
     first_row, rows, _, _ = share[0]
     first, step = _tasks(share)
+    if WAITS:
+        wait_for_previous_kernel()
     for task in tl.range(first, rows * STRIPS, step, disable_licm=True):
         row, columns = task // STRIPS, tl.arange(0, STRIP) + task % STRIPS * STRIP
         values, lses = _load(results, share, tl.arange(0, PIECES), row, columns, LATENT)
@@ -87,20 +92,22 @@ def _merge_many(results, share, LATENT: tl.constexpr, PIECES: tl.constexpr):
 
 
 @triton.jit
-def _merge_any(results, share, LATENT: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr):
+def _merge_any(
+    results, share, LATENT: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, WAITS: tl.constexpr
+):
     """Merges an item in a tile shaped for its piece count, from 2^LOW to 2^HIGH.
 
     It finds the shape by bisection, as each jump misses the instruction cache.
     """
     MIDDLE: tl.constexpr = (LOW + HIGH) // 2
     if LOW == HIGH and LOW < 3:
-        _merge_few(results, share, LATENT, 1 << LOW)
+        _merge_few(results, share, LATENT, 1 << LOW, WAITS)
     elif LOW == HIGH:
-        _merge_many(results, share, LATENT, 1 << LOW)
+        _merge_many(results, share, LATENT, 1 << LOW, WAITS)
     elif share[0][3] <= 1 << MIDDLE:
-        _merge_any(results, share, LATENT, LOW, MIDDLE)
+        _merge_any(results, share, LATENT, LOW, MIDDLE, WAITS)
     else:
-        _merge_any(results, share, LATENT, MIDDLE + 1, HIGH)
+        _merge_any(results, share, LATENT, MIDDLE + 1, HIGH, WAITS)
 
 
 @triton.jit
@@ -112,13 +119,16 @@ def combine(split, out, lse, LATENT: tl.constexpr, EARLY: tl.constexpr):
     """
     lane, helper = tl.program_id(0) % split.lanes, tl.program_id(0) // split.lanes
     helpers, slot = tl.num_programs(0) // split.lanes, 2 * (tl.program_id(1) * split.lanes + lane)
-    if EARLY:
-        wait_for_previous_kernel()
-    first, second = read_record(split, slot), read_record(split, slot + 1)
+    if split.even is None:
+        if EARLY:
+            wait_for_previous_kernel()
+        first, second = read_record(split, slot), read_record(split, slot + 1)
+    else:  # this can be done while decode still runs
+        first, second = list_record(split, lane, False), list_record(split, lane, True)
     halved = ((first[3] > 0) & (second[3] > 0)).to(tl.int32)
     record = second
     if (first[3] > 0) & (helper & halved == 0):
         record = first
     if record[3] > 0:
         share = record, lane, helper >> halved, helpers >> halved
-        _merge_any((split, out, lse), share, LATENT, 1, 9)
+        _merge_any((split, out, lse), share, LATENT, 1, 9, EARLY and split.even is not None)

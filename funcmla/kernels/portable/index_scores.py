@@ -10,16 +10,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from funcmla.kernels.arguments import View
+from funcmla.kernels.device.dependent_launch import let_next_kernel_start
 from funcmla.kernels.device.formats import dequantise, load_scale
-from funcmla.kernels.device.requests import (
-    MAX_LENGTH,
-    ceil_div,
-    clamp,
-    load_page,
-    locate_block,
-    sight_in_table,
-    visible_keys,
-)
+from funcmla.kernels.device.index_work import find_share, key_count, measure
+from funcmla.kernels.device.requests import MAX_LENGTH, ceil_div, clamp
 from funcmla.kernels.device.rows import load_rows, offsets
 
 LEAST_SHARE = tl.constexpr(4)  # in tiles: less would not repay a program's loading of its queries
@@ -35,6 +30,9 @@ class Shape:
     padded_width: int
     tokens: int
     steps: int
+    stages: int
+    narrows: bool  # a product of fewer tokens sums each one's heads in the same order
+    ptx: bool
     page: int
     format: int
     block: int  # of the columns that share a scale; 0 if the whole cache shares one
@@ -56,11 +54,47 @@ def _as_operand(stored, FORMAT: tl.constexpr, SHAPE: tl.constexpr):
     return stored if stored.dtype == dtype else dequantise(stored, dtype, FORMAT)
 
 
+class Block(NamedTuple):
+    """A request's tokens from `first` to `stop`, and its keys from `start`, where a tile begins."""
+
+    request: Any
+    first: Any
+    stop: Any
+    start: Any
+    end: Any
+
+
 @triton.jit
-def _load_step(operands, first, stop, SHAPE: tl.constexpr):
+def _columns(TOKENS: tl.constexpr, HEADS: tl.constexpr):
+    """Returns the token and the head in each of a product's columns.
+
+    Four threads share a row of an accumulator, two columns at a time. So that their sums seldom
+    cross, those four take different tokens if there are enough, or else quarters of the heads.
+    """
+    ABREAST: tl.constexpr = min(TOKENS, 4)
+    column = tl.arange(0, TOKENS * HEADS)
+    thread, run = column // 2 % 4, column // 8 % (HEADS // 8)
+    quarter = column // HEADS % ABREAST * (4 // ABREAST) + thread // ABREAST
+    token = column // (HEADS * ABREAST) * ABREAST + thread % ABREAST
+    return token, quarter * (HEADS // 4) + run * 2 + column % 2
+
+
+@triton.jit
+def _sum_heads(terms, TOKENS: tl.constexpr, HEADS: tl.constexpr):
+    """Returns each key's sum for each token, in an order that does not depend on `TOKENS`."""
+    KEYS: tl.constexpr = terms.shape[0]
+    ABREAST: tl.constexpr = min(TOKENS, 4)
+    terms = terms.reshape(KEYS, TOKENS // ABREAST, ABREAST, HEADS // 8, 4 // ABREAST, ABREAST, 2)
+    quarters = terms.permute(0, 1, 5, 2, 4, 3, 6).reshape(KEYS, TOKENS, 2, 2, HEADS // 4)
+    return tl.sum(tl.sum(tl.sum(quarters, 4), 3), 2)
+
+
+@triton.jit
+def _load_step(operands, first, stop, TOKENS: tl.constexpr, SHAPE: tl.constexpr):
     """Returns the queries of one product, as [width, columns], and their gates."""
-    column = tl.arange(0, SHAPE.tokens * SHAPE.padded_heads)
-    token, head = first + column // SHAPE.padded_heads, column % SHAPE.padded_heads
+    HEADS: tl.constexpr = SHAPE.padded_heads
+    token, head = _columns(TOKENS, HEADS)
+    token += first
     live, gates = (token < stop) & (head < SHAPE.heads), operands.gates
     rows, across = offsets(operands.q, token, head), tl.arange(0, SHAPE.padded_width)
     q = _as_operand(load_rows(operands.q, rows, live, across, SHAPE.width), 7, SHAPE)
@@ -69,110 +103,162 @@ def _load_step(operands, first, stop, SHAPE: tl.constexpr):
 
 
 @triton.jit
-def _pages_at(table, request, at, end, KEYS: tl.constexpr, SHAPE: tl.constexpr):
+def _entries_at(table, block, at, KEYS: tl.constexpr, SHAPE: tl.constexpr):
+    """Returns the table's entry for each of a tile's keys, or one if the tile lies in one page."""
     key = at if SHAPE.page % KEYS == 0 else at + tl.arange(0, KEYS)
+    column = (tl.minimum(key, block.end - 1).to(tl.uint32) // SHAPE.page).to(tl.int32)
     if table is None:
-        return key // SHAPE.page
+        return column
     else:
-        return load_page(table, request, key // SHAPE.page, key < end)
+        row = (table.first_row + block.request).to(tl.int64) * table.stride
+        return tl.load(table.entries + row + column)
 
 
 @triton.jit
-def _load_keys(operands, page, row, live, SHAPE: tl.constexpr):
-    """Returns a tile's keys, and the factor that each one's finished score still lacks."""
-    columns, scales = tl.arange(0, SHAPE.padded_width), operands.scales
-    stored = load_rows(operands.keys, offsets(operands.keys, page, row), live, columns, SHAPE.width)
-    keys = _as_operand(stored, SHAPE.format, SHAPE)
+def _load_keys(operands, entry, at, KEYS: tl.constexpr, SHAPE: tl.constexpr):
+    """Returns a tile's keys, and the factor that each one's finished score still lacks.
+
+    A row past the last key is read all the same. It lies in some page, and its score is dropped.
+    """
+    page = entry if operands.table is None else clamp(entry, 0, operands.table.pages - 1)
+    if SHAPE.page % KEYS == 0:
+        first, row = at.to(tl.uint32) % SHAPE.page, tl.arange(0, KEYS)
+    else:
+        first, row = at * 0, (at + tl.arange(0, KEYS)).to(tl.uint32) % SHAPE.page
+    columns, scales, live = tl.arange(0, SHAPE.padded_width), operands.scales, row == row
+    rows = offsets(operands.keys, page, first) + row.to(tl.int64) * operands.keys.strides[1]
+    keys = _as_operand(
+        load_rows(operands.keys, rows, live, columns, SHAPE.width), SHAPE.format, SHAPE
+    )
     if SHAPE.block == 0:
         return keys, load_scale(operands.cache_scale)
-    elif SHAPE.block == SHAPE.width:
-        return keys, tl.load(scales.base + offsets(scales, page, row), live, 0.0)[:, None]
     else:
-        blocks = scales.base + offsets(scales, page, row)[:, None] + columns[None, :] // SHAPE.block
-        return keys * tl.load(blocks, live[:, None] & (columns < SHAPE.width)[None, :], 0.0), 1.0
+        own = scales.base + offsets(scales, page, first) + row.to(tl.int64) * scales.strides[1]
+        if SHAPE.block == SHAPE.width:
+            return keys, tl.load(own)[:, None]
+        else:
+            blocks = own[:, None] + columns[None, :] // SHAPE.block
+            return keys * tl.load(blocks, (columns < SHAPE.width)[None, :], 0.0), 1.0
 
 
 @triton.jit
-def _score_share(
-    operands, request, first, stop, lows, highs, out,
-    STEPS: tl.constexpr, KEYS: tl.constexpr, SHAPE: tl.constexpr,
+def _store(at, scores, wanted, SHAPE: tl.constexpr):
+    """On NVIDIA, threads write the scores that they hold. `tl.store` would first exchange them."""
+    if SHAPE.ptx:
+        store: tl.constexpr = (
+            "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.f32 [$1], $2; } // $0"
+        )
+        tl.inline_asm_elementwise(
+            store, "=r,l,f,r", [at.to(tl.int64), scores, wanted.to(tl.int32)], tl.int32, False, 1
+        )
+    else:
+        tl.store(at, scores, wanted)
+
+
+@triton.jit
+def _score_tiles(
+    operands, block, ranges, out, RANGE_OF: tl.constexpr,
+    TOKENS: tl.constexpr, STEPS: tl.constexpr, KEYS: tl.constexpr, SHAPE: tl.constexpr,
 ):  # fmt: skip
-    """Scores this program's share of the keys. A token's run from its low to its high."""
-    begin, end = MAX_LENGTH, 0
+    entry, held = _entries_at(operands.table, block, block.start, KEYS, SHAPE), ()
     for step in tl.static_range(STEPS):
-        any_keys = lows[step] < highs[step]
-        begin = tl.minimum(begin, tl.min(tl.where(any_keys, lows[step], MAX_LENGTH), 0))
-        end = tl.maximum(end, tl.max(tl.where(any_keys, highs[step], 0), 0))
-    tiles = tl.maximum(ceil_div(end, KEYS) - begin // KEYS, 0)
-    share = tl.maximum(ceil_div(tiles, tl.num_programs(1)), LEAST_SHARE)
-    start = (begin // KEYS + tl.minimum(tl.program_id(1) * share, tiles)) * KEYS
-    end = tl.minimum(start + share * KEYS, end)
-    if start < end:
-        page, held = _pages_at(operands.table, request, start, end, KEYS, SHAPE), ()
+        first = block.first + step * TOKENS
+        token = first + tl.arange(0, TOKENS)
+        low, count = RANGE_OF(ranges, token, token < block.stop)
+        rows = out.base + token.to(tl.int64) * out.strides[0]
+        held += (_load_step(operands, first, block.stop, TOKENS, SHAPE) + (rows, low, count),)
+    STAGES: tl.constexpr = SHAPE.stages
+    HEADS: tl.constexpr = SHAPE.padded_heads
+    for done in tl.range(0, block.end - block.start, KEYS, num_stages=STAGES):
+        at = block.start + done
+        keys, factor = _load_keys(operands, entry, at, KEYS, SHAPE)
+        entry = _entries_at(operands.table, block, at + KEYS, KEYS, SHAPE)
         for step in tl.static_range(STEPS):
-            held += (_load_step(operands, first + step * SHAPE.tokens, stop, SHAPE),)
-        for done in range(0, end - start, KEYS):
-            key = start + done + tl.arange(0, KEYS)
-            keys, factor = _load_keys(operands, page, key % SHAPE.page, key < end, SHAPE)
-            page = _pages_at(operands.table, request, start + done + KEYS, end, KEYS, SHAPE)
-            for step in tl.static_range(STEPS):
-                q, gates = held[step]
-                products = tl.dot(keys, q, input_precision="ieee")
-                terms = tl.maximum(products, 0.0, tl.PropagateNan.ALL) * gates[None, :]
-                terms = terms.reshape(KEYS, SHAPE.tokens, SHAPE.padded_heads)
-                if SHAPE.heads < SHAPE.padded_heads:  # zero times an infinite key is NaN
-                    real = tl.arange(0, SHAPE.padded_heads) < SHAPE.heads
-                    terms = tl.where(real[None, None, :], terms, 0.0)
-                token = first + step * SHAPE.tokens + tl.arange(0, SHAPE.tokens)
-                rows = out.base + token.to(tl.int64) * out.strides[0] - lows[step]
-                wanted = (key[:, None] >= lows[step][None, :]) & (
-                    key[:, None] < highs[step][None, :]
-                )
-                tl.store(rows[None, :] + key[:, None], tl.sum(terms, 2) * factor, wanted)
+            q, gates, rows, low, count = held[step]
+            products = tl.dot(keys, q, input_precision="ieee")
+            terms = tl.maximum(products, 0.0, tl.PropagateNan.ALL) * gates[None, :]
+            if SHAPE.heads < SHAPE.padded_heads:  # zero times an infinite key is NaN
+                terms = tl.where(_columns(TOKENS, HEADS)[1][None, :] < SHAPE.heads, terms, 0.0)
+            column = at + (tl.arange(0, KEYS)[:, None] - low[None, :])
+            # As an unsigned number, a key before the first in range is past the last.
+            wanted = column.to(tl.uint32) < count.to(tl.uint32)[None, :]
+            _store(rows[None, :] + column, _sum_heads(terms, TOKENS, HEADS) * factor, wanted, SHAPE)
 
 
 @triton.jit
 def _score_block(
-    operands, request, first, stop, lows, highs, out, KEYS: tl.constexpr, SHAPE: tl.constexpr
+    operands, block, ranges, out, RANGE_OF: tl.constexpr, KEYS: tl.constexpr, SHAPE: tl.constexpr
 ):
-    if SHAPE.steps > 1 and stop - first <= SHAPE.tokens:
-        _score_share(operands, request, first, stop, lows, highs, out, 1, KEYS, SHAPE)
+    """Scores a block in as few products as will hold its tokens.
+
+    `RANGE_OF(ranges, token, real)` gives some tokens' first keys, and how many keys they have.
+    """
+    TOKENS: tl.constexpr = SHAPE.tokens
+    STEPS: tl.constexpr = SHAPE.steps
+    if SHAPE.narrows and TOKENS > 1 and block.stop - block.first == 1:
+        _score_tiles(operands, block, ranges, out, RANGE_OF, 1, 1, KEYS, SHAPE)
+    elif SHAPE.narrows and TOKENS > 2 and block.stop - block.first == 2:
+        _score_tiles(operands, block, ranges, out, RANGE_OF, 2, 1, KEYS, SHAPE)
+    elif STEPS > 1 and block.stop - block.first <= TOKENS:
+        _score_tiles(operands, block, ranges, out, RANGE_OF, TOKENS, 1, KEYS, SHAPE)
     else:
-        _score_share(operands, request, first, stop, lows, highs, out, SHAPE.steps, KEYS, SHAPE)
+        _score_tiles(operands, block, ranges, out, RANGE_OF, TOKENS, STEPS, KEYS, SHAPE)
 
 
 @triton.jit
-def score_keys(operands, requests, window, out, extents, KEYS: tl.constexpr, SHAPE: tl.constexpr):
-    """Scores a `window`: tokens from and to, and of the keys in range, how many to skip and take.
+def _range_in_window(ranges, token, real):
+    requests, window, span = ranges
+    count = key_count(requests, window, span.sight, span.low, token)
+    return span.low + token * 0, tl.where(real, count, 0)
 
-    `operands` and the results count tokens from the window's first. `extents` receives each token's
-    number of scores, and its first local key.
+
+@triton.jit
+def _given_range(ranges, token, real):
+    starts, ends, reach, most = ranges
+    low = token * 0 if starts is None else clamp(tl.load(starts + token, real, 0), 0, reach)
+    return low, clamp(clamp(tl.load(ends + token, real, 0), 0, reach) - low, 0, most)
+
+
+@triton.jit
+def score_keys(
+    operands,
+    requests,
+    window,
+    out,
+    extents,
+    KEYS: tl.constexpr,
+    SHAPE: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    """Scores a `window`, as `measure` takes it. `out` and `extents` begin at its first token.
+
+    A token's extent is its number of scores, its first local key, and a zero for `top_keys`.
     """
-    STEPS: tl.constexpr = SHAPE.steps
-    BLOCK: tl.constexpr = STEPS * SHAPE.tokens
-    token_from, token_to, skipped, most = window
-    slot = tl.program_id(0) + token_from // BLOCK
-    starts, probes = requests.query_start, tl.arange(0, 128)
-    request, first, last = locate_block(starts, requests.size, requests.tokens, slot, probes, BLOCK)
-    stop = tl.minimum(tl.minimum(first + BLOCK, last), token_to)
-    first = tl.maximum(first, token_from)
-    if first < stop:
-        sight = sight_in_table(requests, request, last, operands.table.capacity)
-        low, lows, highs = tl.minimum(sight.key_from, MAX_LENGTH - skipped) + skipped, (), ()
-        for step in tl.static_range(STEPS):
-            token = first + step * SHAPE.tokens + tl.arange(0, SHAPE.tokens)
-            count = tl.where(
-                token < stop, clamp(visible_keys(requests, sight, token) - low, 0, most), 0
-            )
-            lows, highs = lows + (low + count * 0,), highs + (low + count,)
-            extent, mine = (
-                extents + 2 * (token - token_from),
-                (token < stop) & (tl.program_id(1) == 0),
-            )
-            tl.store(extent, count, mine)
-            tl.store(extent + 1, low + sight.origin, mine)
-        first, stop = first - token_from, stop - token_from
-        _score_block(operands, request, first, stop, lows, highs, out, KEYS, SHAPE)
+    BLOCK: tl.constexpr = SHAPE.steps * SHAPE.tokens
+    if EARLY:
+        let_next_kernel_start()
+    table, token_from = operands.table, window[0]
+    rows = View(out.base - token_from.to(tl.int64) * out.strides[0], out.strides)
+    request, passed, left = find_share(requests, table, window, tl.arange(0, 128), BLOCK, KEYS)
+    while (left > 0) & (request <= requests.size):
+        span = measure(requests, request, table, window, BLOCK, KEYS)
+        if passed < span.blocks * span.tiles:
+            first, tile = span.first + passed // span.tiles * BLOCK, passed % span.tiles
+            stop, tiles = tl.minimum(first + BLOCK, span.stop), tl.minimum(span.tiles - tile, left)
+            ranges, token = (requests, window, span), first + tl.arange(0, BLOCK)
+            extent, mine = extents + 3 * (token - token_from), (token < stop) & (tile == 0)
+            tl.store(extent, _range_in_window(ranges, token, mine)[1], mine)
+            tl.store(extent + 1, span.low + span.sight.origin, mine)
+            tl.store(extent + 2, 0, mine)
+            start = (span.low // KEYS + tile) * KEYS
+            end = span.low + key_count(requests, window, span.sight, span.low, stop - 1)
+            end = tl.minimum(end, start + tiles * KEYS)
+            if tl.maximum(start, span.low) < end:
+                block = Block(request, first, stop, start, end)
+                _score_block(operands, block, ranges, rows, _range_in_window, KEYS, SHAPE)
+            passed, left = passed + tiles, left - tiles
+        if passed >= span.blocks * span.tiles:
+            request, passed = request + 1, 0
 
 
 @triton.jit
@@ -180,21 +266,17 @@ def score_ranges(
     operands, starts, ends, each, reach, most, out, KEYS: tl.constexpr, SHAPE: tl.constexpr
 ):
     """Scores keys `starts` to `ends`, but `most` at most, for requests of `each` tokens."""
-    STEPS: tl.constexpr = SHAPE.steps
-    BLOCK: tl.constexpr = STEPS * SHAPE.tokens
-    request, block = (
-        tl.program_id(0) // ceil_div(each, BLOCK),
-        tl.program_id(0) % ceil_div(each, BLOCK),
-    )
-    first, lows, highs = request * each + block * BLOCK, (), ()
-    stop = tl.minimum(first + BLOCK, (request + 1) * each)
-    for step in tl.static_range(STEPS):
-        token = first + step * SHAPE.tokens + tl.arange(0, SHAPE.tokens)
-        low = (
-            token * 0
-            if starts is None
-            else clamp(tl.load(starts + token, token < stop, 0), 0, reach)
-        )
-        high = clamp(tl.load(ends + token, token < stop, 0), 0, reach)
-        lows, highs = lows + (low,), highs + (low + tl.minimum(high - low, most),)
-    _score_block(operands, request, first, stop, lows, highs, out, KEYS, SHAPE)
+    BLOCK: tl.constexpr = SHAPE.steps * SHAPE.tokens
+    blocks, ranges = ceil_div(each, BLOCK), (starts, ends, reach, most)
+    request = tl.program_id(0) // blocks
+    first = request * each + tl.program_id(0) % blocks * BLOCK
+    stop, token = tl.minimum(first + BLOCK, (request + 1) * each), first + tl.arange(0, BLOCK)
+    low, count = _given_range(ranges, token, token < stop)
+    first_tile = tl.min(tl.where(count > 0, low, MAX_LENGTH), 0) // KEYS
+    end = tl.max(tl.where(count > 0, low + count, 0), 0)
+    tiles = tl.maximum(ceil_div(end, KEYS) - first_tile, 0)
+    share = tl.maximum(ceil_div(tiles, tl.num_programs(1)), LEAST_SHARE)
+    start = (first_tile + tl.minimum(tl.program_id(1) * share, tiles)) * KEYS
+    if start < end:
+        block = Block(request, first, stop, start, tl.minimum(start + share * KEYS, end))
+        _score_block(operands, block, ranges, out, _given_range, KEYS, SHAPE)
