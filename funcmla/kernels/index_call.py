@@ -7,15 +7,16 @@ from torch import Tensor
 
 from funcmla.kernels.arguments import Requests, Scale, Table, View, view
 from funcmla.kernels.portable.index_scores import Operands, Shape, score_keys, score_ranges
-from funcmla.kernels.portable.top_k import top_candidates, top_keys
+from funcmla.kernels.portable.top_k import MOST_PARTS, top_candidates, top_keys
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import INTERPRETER, Target
 from funcmla.kernels.tiles import IndexTile, index_tile, padded
 
-# The workspace holds this many keys' scores for this many tokens, or fewer keys for more tokens.
-MOST_KEYS, MOST_TOKENS = 2**18, 128
-PROGRAMS_PER_CORE = 8  # of the scores' kernel, so that requests of unequal lengths even out
-TOP_K_WARPS, TOP_K_REGISTERS, WAVES, MARKED = 8, 128, 1, 16384
+MOST_KEYS = 2**18  # that are scored for a token at once
+MOST_FLOATS = 33 * 2**20  # of the workspace, which holds as many tokens' scores as fit
+LEAST_PART = 8192  # of a row of scores, when several programs share it
+PROGRAMS_PER_CORE = 8  # of `score_ranges`, so that requests of unequal lengths even out
+TOP_K_WARPS = 8
 _E4M3 = torch.float8_e4m3fn
 Best = tuple[Tensor, Tensor]
 
@@ -68,14 +69,21 @@ def _scoring(target: Target, call: Index) -> tuple[Operands, dict[str, Any], dic
     assert tile is not None
     q = call.q.view(torch.uint8) if call.q.dtype == _E4M3 and not target.converts(_E4M3) else call.q
     name = "float8e4nv" if dtype == _E4M3 else str(dtype).removeprefix("torch.")
-    block = 0 if scales is None else width // scales.shape[2]
-    sizes = heads, padded(heads), width, padded(width), tile.columns // padded(heads), tile.steps
-    traits = (
-        tile.stages,
-        target.name == "sm_90" and tile.keys == 16 * tile.warps,
-        target.capability > 0,
+    shape = Shape(
+        heads=heads,
+        padded_heads=padded(heads),
+        width=width,
+        padded_width=padded(width),
+        tokens=tile.columns // padded(heads),
+        steps=tile.steps,
+        stages=tile.stages,
+        narrows=target.name == "sm_90" and tile.keys == 16 * tile.warps,
+        ptx=target.capability > 0,
+        page=keys.shape[1],
+        format=code,
+        block=0 if scales is None else width // scales.shape[2],
+        operands=name,
     )
-    shape = Shape(*sizes, *traits, keys.shape[1], code, block, name)
     by_block = None if scales is None else view(scales)
     operands = Operands(view(q), view(call.gates), view(keys), by_block, scale, call.table)
     return operands, {"KEYS": tile.keys, "SHAPE": shape}, tile.options(target)
@@ -87,13 +95,9 @@ def _shares(target: Target, blocks: int, keys: int) -> int:
     return max(min(-(-programs // blocks), keys // 256), 1)
 
 
-def _threads(target: Target) -> int:
-    return 1024 if target == INTERPRETER else 32 * TOP_K_WARPS
-
-
 def _top_k_options(target: Target) -> dict[str, int]:
     options = {"num_warps": TOP_K_WARPS, "num_stages": 1}
-    return options | {"maxnreg": TOP_K_REGISTERS} if target.capability else options
+    return options | {"maxnreg": 128} if target.capability else options
 
 
 def _new_best(like: Tensor, k: int) -> Best:
@@ -106,36 +110,31 @@ def _joined(earlier: Best, later: Best) -> Best:
 
 
 def best_keys(
-    launch: Launcher,
-    target: Target,
-    call: Index,
-    requests: Requests,
-    k: int,
-    longest: int,
+    launch: Launcher, target: Target, call: Index, requests: Requests, k: int, longest: int
 ) -> Best:
     """`longest` is the most keys in any request's range."""
     tokens, tile = requests.tokens, _tile(target, call)
     assert tile is not None
     operands, constants, options = _scoring(target, call)
     most, room = min(-(-longest // 1024) * 1024, MOST_KEYS), min(-(-k // 16) * 32 + 2048, MOST_KEYS)
-    stride, widest = (n + n // 32 + room for n in (most, MOST_KEYS))
-    space = call.q.new_empty(min(tokens, MOST_TOKENS) * widest, dtype=torch.float32)
+    most_parts = max(min(target.cores // tokens, MOST_PARTS), 1)
+    parts, spare = min(most_parts, -(-most // LEAST_PART)), 16 + most_parts * room
+    space = call.q.new_empty(min(tokens * (MOST_KEYS + spare), MOST_FLOATS), dtype=torch.float32)
     extents = call.q.new_empty(3 * tokens, dtype=torch.int32)
-    rounds = -(-tokens // (len(space) // stride))
-    step, rows = -(-tokens // rounds), View(space, (stride, 1))
+    rounds = -(-tokens // (len(space) // (most + spare)))
+    step, rows = -(-tokens // rounds), View(space, (most + spare, 1))
     early = {"launch_pdl": True} if target.capability >= 90 else {}
 
     def one_pass(skipped: int, first: int, best: Best) -> None:
         stop = min(first + step, tokens)
-        shared = {"requests": requests, "extents": extents, "EARLY": bool(early)}
+        shared = {"requests": requests, "extents": extents}
         window = {"operands": operands, "window": (first, stop, skipped, most), "out": rows}
-        grid = target.cores * tile.per_core * WAVES, 1
+        grid = target.cores * tile.per_core, 1
         launch(Launch(score_keys, grid, shared | window | constants, options))
         results = {"k": k, "positions": best[0][first:], "scores": best[1][first:]}
-        ranking = {"space": rows, "most": most, "room": room, "THREADS": _threads(target)}
-        markers = max(min(target.cores // (stop - first), most // MARKED), 1)
-        arguments = shared | ranking | results
-        launch(Launch(top_keys, (stop - first, markers), arguments, _top_k_options(target) | early))
+        ranking = {"space": rows, "most": most, "room": room, "THREADS": 32 * TOP_K_WARPS}
+        arguments = shared | ranking | results | {"EARLY": bool(early)}
+        launch(Launch(top_keys, (stop - first, parts), arguments, _top_k_options(target) | early))
 
     so_far = None
     for skipped in range(0, longest, most):
@@ -157,7 +156,7 @@ def keep_best(launch: Launcher, target: Target, candidates: Best, k: int) -> Bes
         "k": k,
         "positions": best[0],
         "scores": best[1],
-        "THREADS": _threads(target),
+        "THREADS": 32 * TOP_K_WARPS,
     }
     launch(Launch(top_candidates, (tokens, 1), arguments, _top_k_options(target)))
     return best

@@ -34,7 +34,7 @@ class IndexTile(NamedTuple):
     steps: int  # products that share a tile of keys
     warps: int
     stages: int
-    per_core: int = 2
+    per_core: int = 2  # programs
 
     def options(self, target: Target) -> dict[str, int]:
         options = Tile(self.columns, self.keys, self.warps, self.stages).options(target)
@@ -48,6 +48,7 @@ class Tiles(NamedTuple):
     decode: tuple[Tile, ...]
     float8: tuple[Tile, ...]  # decode again: widening the keys takes registers
     prefill: Tile
+    packed: tuple[Tile, ...] = ()  # decode over packed rows; by default float8's first
 
 
 _CDNA = Tiles(
@@ -72,6 +73,7 @@ TILES = {
         decode=(Tile(16, 32, 4, 2), Tile(32, 32, 4, 2)),
         float8=(Tile(16, 32, 4, 2), Tile(32, 32, 4, 2)),
         prefill=Tile(128, 64, 4, 2),
+        packed=_CDNA.float8[:1],
     ),
     "gfx1100": Tiles((Tile(16, 16, 8, 1, 2),), (Tile(16, 16, 8, 1, 2),), Tile(64, 16, 4, 1)),
     "sm_80": _SMALL_NVIDIA._replace(
@@ -81,7 +83,10 @@ TILES = {
     ),
     "sm_86": _SMALL_NVIDIA,
     "sm_89": _SMALL_NVIDIA,
-    "sm_90": _LARGE_NVIDIA._replace(decode=(*_LARGE_NVIDIA.decode, Tile(64, 64, 8, 2))),
+    "sm_90": _LARGE_NVIDIA._replace(
+        decode=(*_LARGE_NVIDIA.decode, Tile(64, 64, 8, 2)),
+        packed=(Tile(16, 32, 4, 3, per_core=2), Tile(64, 64, 8, 2)),
+    ),
     "sm_100": _LARGE_NVIDIA,
     "sm_120": _SMALL_NVIDIA,
     "interpreter": Tiles((Tile(32, 64, 4, 1),), (Tile(32, 64, 4, 1),), Tile(64, 64, 4, 1)),
@@ -97,7 +102,8 @@ HOPPER_FLOAT8 = (
     Tile(32, 64, 4, 2, per_core=2),
     Tile(64, 128, 8, 2),
 )
-INDEX = IndexTile(64, 128, 2, 4, 4, per_core=3)
+HOPPER_PACKED = Tile(16, 64, 4, 2, per_core=2)
+INDEX = IndexTile(64, 128, 2, 4, 6)
 LOOKED_UP = 1024  # entries of a selection that the portable kernel turns into slots at once
 MOST_MASK_BYTES = 2**28  # of prefill's mask, when it is evaluated ahead as bits
 
@@ -105,7 +111,8 @@ MOST_MASK_BYTES = 2**28  # of prefill's mask, when it is evaluated ahead as bits
 def decode_workspace(cores: int, latent: int) -> int:
     """Returns the most bytes that any decode kernel takes for its programs' partial states."""
     tables = (*TILES.values(), UNKNOWN, FLOAT32)
-    tiles = [*HOPPER_FLOAT8, *(tile for table in tables for tile in table.decode + table.float8)]
+    tiles = [tile for table in tables for tile in table.decode + table.float8 + table.packed]
+    tiles += [*HOPPER_FLOAT8, HOPPER_PACKED]
     return 4 * cores * max(tile.per_core * partial_floats(tile.rows, latent) for tile in tiles)
 
 
@@ -169,8 +176,8 @@ def decode_tile(
     """`block` is that of packed rows, or 0."""
     table, width = _table(target, itemsize), padded(latent) + padded(rope)
     first = _holding(heads, table.float8 if float8 else table.decode)
-    if block and not first.streamed:  # larger tiles spill
-        first = (_CDNA if target.name.startswith("gfx9") else table).float8[0]
+    if block:
+        first = _holding(heads, table.packed or table.float8[:1])
     if first.streamed or (table is not UNKNOWN and width <= 576 and not block):
         return first._replace(streamed=min(first.streamed, padded(latent)))
     tile: Tile | None = first
@@ -215,7 +222,7 @@ def index_tile(target: Target, heads: int, width: int, itemsize: int) -> IndexTi
     if itemsize == 4:
         choices = [IndexTile(16, 16, 1, 4, 1)]
     elif target.name == "sm_90":
-        choices = [INDEX, IndexTile(64, 64, 1, 4, 2)]
+        choices = [INDEX._replace(stages=INDEX.stages // itemsize), IndexTile(64, 64, 1, 4, 2)]
     else:
         choices = [IndexTile(64, 128, 1, 4, 2), IndexTile(32, 64, 1, 4, 2)]
     for tile in choices:

@@ -34,42 +34,21 @@ def ones(word):
 
 @triton.jit
 def count_flags(flags, THREADS: tl.constexpr):
+    """Returns how many are set."""
     # Within a thread, floats take fewer instructions. Across a warp, integers do.
     return tl.sum(tl.sum(by_thread(tl.where(flags, 1.0, 0.0), THREADS), 0).to(tl.int32), 0)
 
 
 @triton.jit
-def _by_run(block):
-    return block.reshape(block.numel // 32, 32)
-
-
-@triton.jit
-def _run_sums(block):
-    """Returns the sum of each entry's run."""
-    runs = _by_run(block)
-    return tl.sum(runs, 1, keep_dims=True).broadcast_to(runs.shape).reshape(block.shape)
-
-
-@triton.jit
-def _across_runs(in_run, run_sums, THREADS: tl.constexpr):
-    """Adds the earlier runs' sums to a count within each run. Also returns the sum of all."""
-    runs = by_thread(run_sums, THREADS)
-    warps = tl.sum(runs, 0, keep_dims=True)
-    once = tl.where(tl.arange(0, THREADS)[None, :] % 32 == 0, warps, 0)
-    earlier = tl.cumsum(runs, 0) - runs + (tl.cumsum(once, 1) - warps)
-    return in_run + earlier.reshape(in_run.shape), tl.sum(tl.sum(once, 0), 0)
-
-
-@triton.jit
-def sums_before(counts, THREADS: tl.constexpr):
-    """Returns the sum of the counts before each entry, and that of all."""
-    in_run = tl.cumsum(_by_run(counts), 1).reshape(counts.shape) - counts
-    return _across_runs(in_run, _run_sums(counts), THREADS)
-
-
-@triton.jit
 def flags_before(flags, THREADS: tl.constexpr):
-    """Does what `sums_before` does, for flags. Those of a run fit one word."""
-    bit = 1 << tl.arange(0, flags.numel) % 32
-    word = _run_sums(tl.where(flags, bit, 0))
-    return _across_runs(ones(word & (bit - 1)), ones(word), THREADS)
+    """Returns how many flags are set before each entry, and in all."""
+    lane = tl.arange(0, THREADS)[None, :] % 32
+    bits = tl.where(by_thread(flags, THREADS), 1 << lane, 0).reshape(flags.numel // 32, 32)
+    words = tl.sum(bits, 1, keep_dims=True).broadcast_to(bits.shape).reshape(flags.numel)
+    words = by_thread(words, THREADS)
+    runs = ones(words)
+    warps = tl.sum(runs, 0, keep_dims=True)
+    once = tl.where(lane == 0, warps, 0)
+    earlier = tl.cumsum(runs, 0) - runs + (tl.cumsum(once, 1) - warps)
+    before = earlier + ones(words & ((1 << lane) - 1))
+    return before.reshape(flags.numel), tl.sum(tl.sum(once, 0), 0)

@@ -50,14 +50,14 @@ def _rows_of(item, lane, split, block):
 @triton.jit
 def list_record(split, lane, SECOND: tl.constexpr):
     """Returns what `read_record` would, for one of this program's slots. None is ever written."""
-    share, _, span, _ = split.even
+    share, total, span, _ = split.even
     begin = tl.program_id(1).to(split.line_limit.dtype) * share
     item = (begin + SECOND * (share - 1)) // span
     tile_zero = item * span
     _, first_row, rows = _rows_of(item, lane, split, split.rows)
     first_part = (tile_zero // share).to(tl.int32)
     pieces = ((tile_zero + span - 1) // share).to(tl.int32) - first_part + 1
-    used = (rows > 0) & (pieces > 1) & ((tile_zero >= begin) == SECOND)
+    used = (tile_zero < total) & (rows > 0) & (pieces > 1) & ((tile_zero >= begin) == SECOND)
     return first_row, rows, first_part, tl.where(used, pieces, 0)
 
 

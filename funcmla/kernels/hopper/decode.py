@@ -278,7 +278,7 @@ def paged_decode(
         let_next_kernel_start()
         walk = begin_lists(split, gl.program_id(0))
     # The scoring group gets the registers that the loader leaves.
-    COPYING: gl.constexpr = 48 if PACKING is not None else 32 if requests.selected is None else 40
+    COPYING: gl.constexpr = 32 if PACKING is None and requests.selected is None else 48
     gl.warp_specialize(
         [
             (_score, (shared, buffers.listed, requests, split, lse, scale, ROPE, COPIED, MODS)),
@@ -295,7 +295,7 @@ def paged_decode(
 
 
 def refusal(call: Decode) -> str | None:
-    """Returns why this kernel cannot take the call, or should not."""
+    """Returns why this kernel cannot take the call, if it cannot."""
     return shared_refusal(call) or (None if loads_by_tma(call) else row_refusal(call))
 
 

@@ -26,21 +26,20 @@ from funcmla.kernels.decode_call import Decode, launch_split
 from funcmla.kernels.device.decode_work import (
     begin_walk,
     next_piece,
-    slot_lses,
-    slot_sums,
     walking,
     write_record,
 )
 from funcmla.kernels.device.formats import load_scale
 from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored
 from funcmla.kernels.device.requests import load_page, visible_keys
-from funcmla.kernels.device.rows import offsets, store_rows
+from funcmla.kernels.device.rows import offsets
 from funcmla.kernels.device.softmax import FLOOR, LN_2, LOG2_E, softmax_end
 from funcmla.kernels.hopper.compat import barrier
 from funcmla.kernels.hopper.copies import copy_rows, copyable
 from funcmla.kernels.hopper.decode_limits import shared_refusal
 from funcmla.kernels.hopper.float8_operands import by_column, stage_queries, widen
 from funcmla.kernels.hopper.layouts import TILE, VECTOR, accumulator, each_column, each_row, threads
+from funcmla.kernels.hopper.transposed_sums import fold, shrunk, store_state
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import float8_tile
@@ -151,28 +150,13 @@ def _raise_tops(shared, scores, sums, totals):
     shrink = gl.exp2((tops - raised) * LOG2_E)
     barrier()
     shared.tops.store(raised)
-    shrunk = ()
-    for i in gl.static_range(len(sums)):
-        shrunk += (sums[i] * shrink[None, :],)
-    shrink = gl.convert_layout(shrink, each_column(totals.type.layout), assert_trivial=True)
-    return scores - raised[None, :], shrunk, totals * shrink[None, :]
-
-
-@gluon.jit
-def _fold(weights):
-    """Adds up the two keys that each thread holds of a row."""
-    KEYS: gl.constexpr = weights.shape[0]
-    ROWS: gl.constexpr = weights.shape[1]
-    low, high = gl.split(weights.reshape([KEYS // 16, 2, 8, ROWS]).permute((0, 2, 3, 1)))
-    return (low + high).reshape([KEYS // 2, ROWS])
+    sums, totals = shrunk(sums, totals, shrink)
+    return scores - raised[None, :], sums, totals
 
 
 @gluon.jit
 def _add_values(shared, stage, zero, sums):
-    """Returns `sums` with a tile's weighted values added.
-
-    Each of `sums` is [column pairs, rows]: a block's even columns, then its odd ones.
-    """
+    """Returns `sums` with a tile's weighted values added."""
     operand: gl.constexpr = gl.DotOperandLayout(0, sums[0].type.layout, 2)
     KEYS: gl.constexpr = shared.latents.shape[1]
     running, in_use = (), ()
@@ -212,7 +196,7 @@ def _attend(
     zeros, sums = gl.zeros([KEYS, ROWS], gl.float32, layout), ()
     for _ in gl.static_range(LATENT // KEYS):
         sums += (zeros,)
-    totals = _fold(zeros)
+    totals = fold(zeros)
     row = piece.first_row + gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     shared.limits.store(visible_keys(requests, piece.sight, row // requests.heads))
     shared.tops.store(gl.full_like(row, FLOOR, dtype=gl.float32))
@@ -240,7 +224,7 @@ def _attend(
         if largest > (CEILING - LIFT) * LN_2:
             excess, sums, totals = _raise_tops(shared, scores, sums, totals)
         weights = gl.exp2(excess * LOG2_E + LIFT)
-        totals += _fold(weights)
+        totals += fold(weights)
         shared.weights.index(0).store(weights.to(gl.float16))
         fence_async_shared()
         barrier()
@@ -248,18 +232,6 @@ def _attend(
         sums = _add_values(shared, stage, zero, sums)
     async_copy.wait_group(0)
     return sums, shared.tops.load(by_row), gl.convert_layout(gl.sum(totals, 0), by_row)
-
-
-@gluon.jit
-def _store(base, first_row, rows, sums, norm):
-    ROWS: gl.constexpr = norm.shape[0]
-    WIDTH: gl.constexpr = 2 * sums[0].shape[0]
-    for block in gl.static_range(len(sums) // 2):
-        both = gl.join(sums[2 * block] * norm[None, :], sums[2 * block + 1] * norm[None, :])
-        values = both.permute((1, 0, 2)).reshape([ROWS, WIDTH])
-        row = gl.arange(0, ROWS, each_row(values.type.layout))
-        columns = block * WIDTH + gl.arange(0, WIDTH, each_column(values.type.layout))
-        store_rows(base, first_row + row, row < rows, columns, values, len(sums) * WIDTH // 2)
 
 
 @gluon.jit
@@ -294,14 +266,8 @@ def float8_decode(
             write_record(split, walk, piece, extent)
             sums, top, total = _attend(shared, pages, requests, table, piece, PAGE, ROPE, MODS)
             norm, row_lse = softmax_end(top, total / (1 << LIFT))
-            norm /= 1 << LIFT
-            row = gl.arange(0, ROWS, norm.type.layout)
-            lses = lse + piece.first_row if piece.slot < 0 else slot_lses(split) + piece.slot * ROWS
-            gl.store(lses + row, row_lse, row < piece.rows)
-            if piece.slot < 0:
-                _store(out.base, piece.first_row, piece.rows, sums, norm * stored_scale)
-            else:
-                _store(slot_sums(split), piece.slot * ROWS, piece.rows, sums, norm * stored_scale)
+            norm = norm / (1 << LIFT) * stored_scale
+            store_state(split, out, lse, piece, sums, norm, row_lse)
 
 
 def refusal(call: Decode) -> str | None:

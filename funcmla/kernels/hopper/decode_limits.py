@@ -23,7 +23,7 @@ def shared_refusal(call: Decode) -> str | None:
 
 
 def row_refusal(call: Decode) -> str | None:
-    """Returns why the loader that copies row by row cannot take the call, or should not."""
+    """Returns why the loader that copies row by row cannot take the call, if it cannot."""
     cache, packing, requests = call.cache, call.cache.packing, call.requests
     if packing is not None:
         found = cache.latent, packing.block, packing.scales_at, call.q_latent.dtype
@@ -35,16 +35,7 @@ def row_refusal(call: Decode) -> str | None:
         return "the cache has 2**31 rows or more"
     if requests.selected and call.mods is not PLAIN_ATTENTION:
         return "it takes no mods with a selection"
-    if requests.selected and is_small_selection(
-        requests.tokens, requests.heads, packing is not None
-    ):
-        return "the portable kernel is faster for so few tokens and heads"
     return None
-
-
-def is_small_selection(tokens: int, heads: int, packed: bool) -> bool:
-    """Returns whether starting this kernel's four warp groups would cost more than they save."""
-    return heads <= 16 and tokens <= (4 if packed else 128)
 
 
 def loads_by_tma(call: Decode) -> bool:

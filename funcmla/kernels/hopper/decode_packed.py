@@ -2,7 +2,7 @@
 
 As in `decode_float8`, both products are transposed, and keys are widened in registers. A block's
 scale is applied to its own part of the scores, and to its own copy of the weights. Those copies are
-bfloat16, which has the range for any scale.
+bfloat16, as float16 lacks the range for the scales.
 """
 
 from typing import Any, NamedTuple
@@ -20,16 +20,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from funcmla.kernels.arguments import view
 from funcmla.kernels.decode_call import Decode, launch_split
 from funcmla.kernels.device.cache_rows import scale_pointers
-from funcmla.kernels.device.decode_work import slot_lses, slot_sums, walking
+from funcmla.kernels.device.decode_work import walking
 from funcmla.kernels.device.dependent_launch import let_next_kernel_start
 from funcmla.kernels.device.rows import load_rows, offsets
 from funcmla.kernels.device.selected_work import begin_lists, find_owner, next_list, tiles_in_use
 from funcmla.kernels.device.softmax import FLOOR, LOG2_E, rounded, softmax_end
 from funcmla.kernels.hopper.compat import barrier
 from funcmla.kernels.hopper.copies import copy_rows, copyable
-from funcmla.kernels.hopper.decode_float8 import _fold, _store
 from funcmla.kernels.hopper.decode_limits import row_refusal, shared_refusal
-from funcmla.kernels.hopper.float8_operands import by_column, stage_queries, widen
+from funcmla.kernels.hopper.float8_operands import small_bfloat16, stage_queries, widen
 from funcmla.kernels.hopper.layouts import (
     TILE,
     VECTOR,
@@ -39,14 +38,17 @@ from funcmla.kernels.hopper.layouts import (
     each_row,
     threads,
 )
-from funcmla.kernels.hopper.row_loader import BY_THREAD, Source, _advance, _look_up, _place, _wanted
+from funcmla.kernels.hopper.row_lookup import BY_THREAD, Source, advance, look_up, place, wanted_at
+from funcmla.kernels.hopper.transposed_sums import fold, shrunk, store_state
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
+from funcmla.kernels.tiles import HOPPER_PACKED
 
 BLOCKS = gl.constexpr(4)
 # Of a score over the one that weights are taken against, before it replaces that one.
 MOST_EXCESS = gl.constexpr(8.0)
-# `_as_bfloat16` leaves values 2^120 too small. The weights make up this much of that.
+# `small_bfloat16` leaves values 2^120 too small. The weights make up this much of that, which
+# keeps the sums in range for values from 2^-54 to 2^76.
 LIFT = gl.constexpr(2.0**48)
 
 
@@ -57,16 +59,6 @@ class Shared(NamedTuple):
     queries: Any
     rope_queries: Any
     weights: Any
-
-
-@gluon.jit
-def _as_bfloat16(pairs, ODD: gl.constexpr):
-    """Returns one column of two keys' pairs of float8, times 2^-120. NaN is not kept."""
-    convert: gl.constexpr = (
-        "{ .reg .b32 t; prmt.b32 t, $1, 0, " + ("0xB391" if ODD else "0xA280") + ";"
-        "shl.b32 t, t, 4; and.b32 $0, t, 0x87F087F0; }"
-    )
-    return gl.inline_asm_elementwise(convert, "=r,r", [pairs], gl.bfloat16, True, 2)
 
 
 @gluon.jit
@@ -83,7 +75,7 @@ def _load_rope_queries(q_rope, requests, piece, ROWS: gl.constexpr, ROPE: gl.con
 def _copy_tile(shared, pages, stage, PAGE: gl.constexpr, ROPE: gl.constexpr, PACKING: gl.constexpr):
     """Starts copying the rows at `shared.slots`. Returns their scales, and which are listed."""
     slot = shared.slots.load(each_row(coalesced(4)))
-    page, row = _place(slot, PAGE)
+    page, row = place(slot, PAGE)
     starts = pages.base + offsets(pages, page, row)
     pairs = gl.multiple_of(starts.to(gl.pointer_type(gl.int16)), 16)
     copy_rows(shared.latents.index(stage), pairs, slot >= 0, 64 * BLOCKS)
@@ -92,7 +84,7 @@ def _copy_tile(shared, pages, stage, PAGE: gl.constexpr, ROPE: gl.constexpr, PAC
         copy_rows(shared.ropes.index(stage), keys, slot >= 0, ROPE)
     async_copy.commit_group()
     slot = shared.slots.load(each_row(accumulator(shared.queries.shape[1])))
-    at, scales = scale_pointers(pages, _place(slot, PAGE), PACKING), ()
+    at, scales = scale_pointers(pages, place(slot, PAGE), PACKING), ()
     for block in gl.static_range(BLOCKS):
         scales += (gl.load(at + block, slot >= 0, 0.0),)
     return scales, slot >= 0
@@ -116,10 +108,9 @@ def _scores(shared, stage, zero, scales, undo, ROPE: gl.constexpr):
             query = shared.queries.index(zero + 2 * block + second).permute((1, 0))
             wide = widen(pairs, second)
             part = warpgroup_mma(wide, query, part, use_acc=second > 0, is_async=True)
-            in_use += (wide,)
-            if len(in_use) > DEPTH:
-                warpgroup_mma_wait(DEPTH, deps=in_use[:1])
-                in_use = in_use[1:]
+            if len(in_use):
+                warpgroup_mma_wait(1, deps=in_use)
+            in_use = (wide,)
         parts += (part,)
     done = warpgroup_mma_wait(0, deps=parts + (rope,) + in_use)
     scores = done[0] * scales[0][:, None]
@@ -128,26 +119,20 @@ def _scores(shared, stage, zero, scales, undo, ROPE: gl.constexpr):
     return scores * undo[None, :] + done[BLOCKS]
 
 
-DEPTH = gl.constexpr(1)
-
-
 @gluon.jit
 def _add_values(shared, stage, zero, sums):
-    """Returns `sums` with a tile's weighted values added, as `decode_float8` lays them out."""
+    """Returns `sums` with a tile's weighted values added."""
     operand: gl.constexpr = gl.DotOperandLayout(0, sums[0].type.layout, 2)
     running, in_use = (), ()
     for block in gl.static_range(BLOCKS):
         pairs = shared.latents.index(stage).slice(block * 64, 64, 1).permute((1, 0)).load(operand)
+        weights = shared.weights.index(zero).slice(block * 64, 64)
         for odd in gl.static_range(2):
-            values, weights = (
-                _as_bfloat16(pairs, odd),
-                shared.weights.index(zero).slice(block * 64, 64),
-            )
+            values = small_bfloat16(pairs, odd)
             running += (warpgroup_mma(values, weights, sums[2 * block + odd], is_async=True),)
-            in_use += (values,)
-            if len(in_use) > DEPTH:
-                warpgroup_mma_wait(DEPTH, deps=in_use[:1])
-                in_use = in_use[1:]
+            if len(in_use):
+                warpgroup_mma_wait(1, deps=in_use)
+            in_use = (values,)
     return warpgroup_mma_wait(0, deps=running + in_use)[: len(sums)]
 
 
@@ -163,22 +148,6 @@ def _store_weights(shared, weights, scales):
 
 
 @gluon.jit
-def _anywhere(flags):
-    """Returns whether any of an accumulator's flags is set."""
-    return gl.max(gl.ravel(flags.to(gl.int32)), 0) != 0
-
-
-@gluon.jit
-def _raise_tops(scores, tops, sums, totals):
-    raised = gl.maximum(tops, gl.max(scores, 0))
-    shrink, shrunk = gl.exp2((tops - raised) * LOG2_E), ()
-    for i in gl.static_range(len(sums)):
-        shrunk += (sums[i] * shrink[None, :],)
-    shrink = gl.convert_layout(shrink, each_column(totals.type.layout), assert_trivial=True)
-    return raised, shrunk, totals * shrink[None, :]
-
-
-@gluon.jit
 def _attend(
     shared, source, ahead, upcoming, undo, scale,
     PAGE: gl.constexpr, ROPE: gl.constexpr, PACKING: gl.constexpr,
@@ -188,23 +157,25 @@ def _attend(
     piece, zeros, sums = source.piece, gl.zeros([64, ROWS], gl.float32, accumulator(ROWS)), ()
     for _ in gl.static_range(2 * BLOCKS):
         sums += (zeros,)
-    tops, totals = gl.full_like(undo, FLOOR), _fold(zeros)
+    tops, totals = gl.full_like(undo, FLOOR), fold(zeros)
     tiles = tiles_in_use(source.requests, piece, gl.arange(0, 512, BY_THREAD), 64)
     for tile in range(tiles):
         # Were its index a constant, every operand's descriptor would be kept in a register.
         stage, zero = tile & 1, (source.requests.heads + tile) >> 31
         scales, listed = upcoming
-        slot, ahead = _advance(source, ahead, piece.first_key + (tile + 1) * 64, PAGE)
+        slot, ahead = advance(source, ahead, piece.first_key + (tile + 1) * 64, PAGE)
         shared.slots.store(slot)
         async_copy.wait_group(0)
         barrier()
         upcoming = _copy_tile(shared, source.pages, 1 - stage, PAGE, ROPE, PACKING)
         scores = rounded(_scores(shared, stage, zero, scales, undo, ROPE) * scale)
         scores = gl.where(listed[:, None], scores, -float("inf"))
-        if _anywhere(scores - tops[None, :] > MOST_EXCESS):
-            tops, sums, totals = _raise_tops(scores, tops, sums, totals)
+        if gl.max(gl.ravel((scores - tops[None, :] > MOST_EXCESS).to(gl.int32)), 0):
+            raised = gl.maximum(tops, gl.max(scores, 0))
+            sums, totals = shrunk(sums, totals, gl.exp2((tops - raised) * LOG2_E))
+            tops = raised
         weights = gl.exp2((scores - tops[None, :]) * LOG2_E)
-        totals += _fold(weights)
+        totals += fold(weights)
         _store_weights(shared, weights * LIFT, scales)
         fence_async_shared()
         barrier()
@@ -234,15 +205,15 @@ def packed_decode(
     while walking(walk, requests):
         piece, walk = next_list(walk, requests, split, ROWS, KEYS)
         if piece.tiles > 0:
-            first = _wanted(requests, piece, piece.first_key)
-            second = _wanted(requests, piece, piece.first_key + KEYS)
+            first = wanted_at(requests, piece, piece.first_key)
+            second = wanted_at(requests, piece, piece.first_key + KEYS)
             if ROPE:
                 rope = _load_rope_queries(q_rope, requests, piece, ROWS, ROPE)
             owner = find_owner(requests, table, piece.request, threads())
             source = Source(pages, requests, table, piece, owner)
-            ahead = _look_up(source, first, second, PAGE)
+            ahead = look_up(source, first, second, PAGE)
             barrier()  # every warp has finished the piece before
-            slot, ahead = _advance(source, ahead, piece.first_key, PAGE)
+            slot, ahead = advance(source, ahead, piece.first_key, PAGE)
             shared.slots.store(slot)
             barrier()
             upcoming = _copy_tile(shared, pages, 0, PAGE, ROPE, PACKING)
@@ -254,28 +225,18 @@ def packed_decode(
                 shared, source, ahead, upcoming, undo, scale, PAGE, ROPE, PACKING
             )
             norm, row_lse = softmax_end(top, total)
-            norm *= 2.0**120 / LIFT
-            row = gl.arange(0, ROWS, norm.type.layout)
-            lses = lse + piece.first_row if piece.slot < 0 else slot_lses(split) + piece.slot * ROWS
-            gl.store(lses + row, row_lse, row < piece.rows)
-            if piece.slot < 0:
-                _store(out.base, piece.first_row, piece.rows, sums, norm)
-            else:
-                _store(slot_sums(split), piece.slot * ROWS, piece.rows, sums, norm)
+            store_state(split, out, lse, piece, sums, norm * (2.0**120 / LIFT), row_lse)
 
 
 def refusal(call: Decode) -> str | None:
     """Returns why this kernel cannot take the call, or should not."""
-    if (
-        call.cache.packing is None
-        or call.requests.heads > MOST_HEADS
-        or call.requests.peaks is not None
-    ):
-        return "it takes only packed rows, for few heads"
+    requests = call.requests
+    if call.cache.packing is None or requests.peaks is not None:
+        return "it takes only packed rows, and does not find the greatest scores"
+    # Each block of heads widens the keys again. That pays only while cores would otherwise idle.
+    if requests.heads > HOPPER_PACKED.rows and requests.tokens * requests.heads > 128:
+        return "the other Hopper kernel is faster for so many heads"
     return shared_refusal(call) or row_refusal(call)
-
-
-MOST_HEADS = 16
 
 
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:
@@ -284,10 +245,10 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
         "q_rope": view(copyable(call.q_rope)),
         "pages": call.cache.rows(),
         "PACKING": call.cache.packing,
-        "ROWS": 16,
-        "KEYS": 64,
+        "ROWS": HOPPER_PACKED.rows,
+        "KEYS": HOPPER_PACKED.keys,
     }
-    grid = target.cores * 2, 1
+    grid = target.cores * HOPPER_PACKED.per_core, 1
     return launch_split(
         launch, target, call, Launch(packed_decode, grid, arguments, {"num_warps": 4})
     )

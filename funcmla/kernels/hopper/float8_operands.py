@@ -30,6 +30,16 @@ def by_column(pairs):
 
 
 @gluon.jit
+def small_bfloat16(pairs, ODD: gl.constexpr):
+    """Returns one column of two keys' pairs of float8, times 2^-120. NaN is not kept."""
+    convert: gl.constexpr = (
+        "{ .reg .b32 t; prmt.b32 t, $1, 0, " + ("0xB391" if ODD else "0xA280") + ";"
+        "shl.b32 t, t, 4; and.b32 $0, t, 0x87F087F0; }"
+    )
+    return gl.inline_asm_elementwise(convert, "=r,r", [pairs], gl.bfloat16, True, 2)
+
+
+@gluon.jit
 def _load_block(q, rows, FIRST: gl.constexpr, COLUMNS: gl.constexpr, WIDTH: gl.constexpr):
     token, head, live = rows
     columns = FIRST + gl.arange(0, COLUMNS, each_column(live.type.layout.parent))

@@ -1,7 +1,6 @@
 """The loader of Hopper decode for what TMA cannot read: small pages, selections and packed rows.
 
-A whole warp group copies each row from its own address. It reads a list two tiles ahead and the
-block table one tile ahead, so no copy waits for either. Packed rows land in a staging buffer, one
+A whole warp group copies each row from its own address. Packed rows land in a staging buffer, one
 tile ahead, and are widened from there into the ring.
 """
 
@@ -14,13 +13,9 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from funcmla.kernels.device.cache_rows import scale_pointers
 from funcmla.kernels.device.decode_work import Piece, next_piece, walking, write_record
-from funcmla.kernels.device.requests import clamp
-from funcmla.kernels.device.rows import offsets
 from funcmla.kernels.device.selected_work import (
     Owner,
     find_owner,
-    keys_at,
-    load_positions,
     next_list,
     tiles_in_use,
 )
@@ -37,9 +32,17 @@ from funcmla.kernels.hopper.decode_loader import (
 )
 from funcmla.kernels.hopper.layouts import VECTOR, coalesced, each_row, threads
 from funcmla.kernels.hopper.mailbox import write_note
+from funcmla.kernels.hopper.row_lookup import (
+    BY_THREAD,
+    Source,
+    advance,
+    look_up,
+    place,
+    rows_at,
+    wanted_at,
+)
 
 BLOCK = gl.constexpr(128)  # of a packed row's columns, with one scale
-BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 BYTE_ROWS = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
 # Odd rows swap their halves, so that two rows' reads fall in different banks.
 STAGING = gl.constexpr(gl.SwizzledSharedLayout(64, 1, 2, [1, 0]))
@@ -52,22 +55,6 @@ class Buffers(NamedTuple):
     staging: Any
 
 
-class Source(NamedTuple):
-    pages: Any
-    requests: Any
-    table: Any
-    piece: Any
-    owner: Any
-
-
-class Ahead(NamedTuple):
-    """The next tile's keys, which are -1 where there is none, their pages, and the tile after's."""
-
-    key: Any
-    page: Any
-    wanted: Any
-
-
 @gluon.jit
 def allocate_listed():
     return gl.allocate_shared_memory(gl.int32, [TILES, KEYS // 32], VECTOR)
@@ -76,48 +63,6 @@ def allocate_listed():
 @gluon.jit
 def allocate_staging():
     return gl.allocate_shared_memory(gl.float8e4nv, [4, KEYS, BLOCK], STAGING)
-
-
-@gluon.jit
-def _wanted(requests, piece, at):
-    """Returns a tile's positions from the selection, or else its keys. -1 stands for none."""
-    key = at + gl.arange(0, KEYS, BY_THREAD)
-    if requests.selected is not None:
-        return load_positions(requests, piece, key)
-    else:
-        stop = gl.minimum(piece.first_key + piece.tiles * KEYS, piece.sight.key_to)
-        return gl.where((key >= piece.sight.key_from) & (key < stop), key, -1)
-
-
-@gluon.jit
-def _look_up(source, wanted, after, PAGE: gl.constexpr):
-    _, requests, table, _, owner = source
-    key = wanted if requests.selected is None else keys_at(requests, owner.sight, wanted)
-    row = table.entries + (table.first_row + owner.request).to(gl.int64) * table.stride
-    return Ahead(key, gl.load(row + key.to(gl.uint32) // PAGE, key >= 0, 0), after)
-
-
-@gluon.jit
-def _advance(source, ahead, at, PAGE: gl.constexpr):
-    """Returns the slots of the tile at `at`, or -1, and starts the reads for the next two."""
-    page = clamp(ahead.page, 0, source.table.pages - 1)
-    slot = gl.where(ahead.key >= 0, page * PAGE + ahead.key % PAGE, -1)
-    after = _wanted(source.requests, source.piece, at + 2 * KEYS)
-    return slot, _look_up(source, ahead.wanted, after, PAGE)
-
-
-@gluon.jit
-def _place(slot, PAGE: gl.constexpr):
-    """Returns the page and the row. A skipped entry gets the first, which is then not read."""
-    slot = gl.maximum(slot, 0).to(gl.uint32)
-    return slot // PAGE, slot % PAGE
-
-
-@gluon.jit
-def _rows_at(pages, slot, layout: gl.constexpr, PAGE: gl.constexpr):
-    slot = gl.convert_layout(slot, each_row(layout))
-    page, row = _place(slot, PAGE)
-    return pages.base + offsets(pages, page, row), slot >= 0
 
 
 @gluon.jit
@@ -134,8 +79,8 @@ def _copy_tiles(
     HALF: gl.constexpr = shared.halves.shape[2]
     piece = source.piece
     for done in range(piece.tiles):
-        slot, ahead = _advance(source, ahead, piece.first_key + done * KEYS, PAGE)
-        starts, live = _rows_at(source.pages, slot, coalesced(4), PAGE)
+        slot, ahead = advance(source, ahead, piece.first_key + done * KEYS, PAGE)
+        starts, live = rows_at(source.pages, slot, coalesced(4), PAGE)
         for side in gl.static_range(2):
             half = 2 * (tile + done) + pieces + 1 + side
             wait_until_free(shared.freed, half)
@@ -155,10 +100,10 @@ def _stage(
     SIDE: gl.constexpr, PAGE: gl.constexpr, ROPE: gl.constexpr, PACKING: gl.constexpr,
 ):  # fmt: skip
     """Starts copying half of a tile's packed rows, if it is `wanted`, and returns their scales."""
-    at = scale_pointers(pages, _place(slot, PAGE), PACKING) + 2 * SIDE
+    at = scale_pointers(pages, place(slot, PAGE), PACKING) + 2 * SIDE
     scales = gl.load(at, slot >= 0, 0.0), gl.load(at + 1, slot >= 0, 0.0)
     if wanted:
-        starts, live = _rows_at(pages, slot, BYTE_ROWS, PAGE)
+        starts, live = rows_at(pages, slot, BYTE_ROWS, PAGE)
         for block in gl.static_range(2 * SIDE, 2 * SIDE + 2):
             copy_rows(buffers.staging.index(block), starts + block * BLOCK, live, BLOCK)
         if SIDE == 1:
@@ -196,14 +141,14 @@ def _unpack_tiles(
     So the next tile's rope keys may then be copied straight into their own ring.
     """
     pages, piece = source.pages, source.piece
-    slot, ahead = _advance(source, ahead, piece.first_key, PAGE)
+    slot, ahead = advance(source, ahead, piece.first_key, PAGE)
     left = _stage(shared, buffers, pages, slot, tile, True, 0, PAGE, ROPE, PACKING)
     right = _stage(shared, buffers, pages, slot, tile, True, 1, PAGE, ROPE, PACKING)
     load_other_queries(shared, queries, piece, tile)
     for after in range(1, piece.tiles + 1):
         half, more = 2 * (tile + after) + pieces - 1, after < piece.tiles
         _widen(shared, buffers, half, left, 0)
-        slot, ahead = _advance(source, ahead, piece.first_key + after * KEYS, PAGE)
+        slot, ahead = advance(source, ahead, piece.first_key + after * KEYS, PAGE)
         left = _stage(shared, buffers, pages, slot, tile + after, more, 0, PAGE, ROPE, PACKING)
         _widen(shared, buffers, half + 1, right, 1)
         right = _stage(shared, buffers, pages, slot, tile + after, more, 1, PAGE, ROPE, PACKING)
@@ -222,14 +167,14 @@ def load_by_row(
         else:
             piece, walk = next_list(walk, requests, split, ROWS, KEYS)
         if piece.tiles > 0:
-            first = _wanted(requests, piece, piece.first_key)
-            second = _wanted(requests, piece, piece.first_key + KEYS)
+            first = wanted_at(requests, piece, piece.first_key)
+            second = wanted_at(requests, piece, piece.first_key + KEYS)
             if requests.selected is None:
                 write_record(split, walk, piece, extent)
                 owner = Owner(piece.request, piece.sight)
             else:
                 owner = find_owner(requests, table, piece.request, threads())
-            ahead = _look_up(Source(pages, requests, table, piece, owner), first, second, PAGE)
+            ahead = look_up(Source(pages, requests, table, piece, owner), first, second, PAGE)
             if requests.selected is not None:
                 tiles = tiles_in_use(requests, piece, gl.arange(0, 512, BY_THREAD), KEYS)
                 piece = Piece(piece[0], piece[1], piece[2], piece[3], tiles, piece[5], piece[6])

@@ -1,6 +1,6 @@
 """The indexer's scores: Σ over heads of gate × relu(q · key), for a few tokens at a time.
 
-A product's columns are the heads of one or more tokens. Every product has the same shape, so a
+A product's columns are the heads of one or more tokens. Heads are always summed in one order, so a
 score has the same bits whether its token is decoded alone or lies inside a prompt.
 """
 
@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 
 from funcmla.kernels.arguments import View
-from funcmla.kernels.device.dependent_launch import let_next_kernel_start
 from funcmla.kernels.device.formats import dequantise, load_scale
 from funcmla.kernels.device.index_work import find_share, key_count, measure
 from funcmla.kernels.device.requests import MAX_LENGTH, ceil_div, clamp
@@ -32,7 +31,7 @@ class Shape:
     steps: int
     stages: int
     narrows: bool  # a product of fewer tokens sums each one's heads in the same order
-    ptx: bool
+    ptx: bool  # the target takes NVIDIA's assembly
     page: int
     format: int
     block: int  # of the columns that share a scale; 0 if the whole cache shares one
@@ -115,6 +114,20 @@ def _entries_at(table, block, at, KEYS: tl.constexpr, SHAPE: tl.constexpr):
 
 
 @triton.jit
+def _first_entries(table, block, KEYS: tl.constexpr, SHAPE: tl.constexpr):
+    """Returns the first tile's. Later ones are read too, so that the loop finds them cached."""
+    if SHAPE.page % KEYS == 0:
+        sector = tl.arange(0, 128)
+        at = (
+            block.start
+            + tl.minimum(sector * 8, (block.end - block.start) // SHAPE.page) * SHAPE.page
+        )
+        return tl.sum(tl.where(sector == 0, _entries_at(table, block, at, KEYS, SHAPE), 0), 0)
+    else:
+        return _entries_at(table, block, block.start, KEYS, SHAPE)
+
+
+@triton.jit
 def _load_keys(operands, entry, at, KEYS: tl.constexpr, SHAPE: tl.constexpr):
     """Returns a tile's keys, and the factor that each one's finished score still lacks.
 
@@ -160,7 +173,7 @@ def _score_tiles(
     operands, block, ranges, out, RANGE_OF: tl.constexpr,
     TOKENS: tl.constexpr, STEPS: tl.constexpr, KEYS: tl.constexpr, SHAPE: tl.constexpr,
 ):  # fmt: skip
-    entry, held = _entries_at(operands.table, block, block.start, KEYS, SHAPE), ()
+    entry, held = _first_entries(operands.table, block, KEYS, SHAPE), ()
     for step in tl.static_range(STEPS):
         first = block.first + step * TOKENS
         token = first + tl.arange(0, TOKENS)
@@ -220,30 +233,23 @@ def _given_range(ranges, token, real):
 
 
 @triton.jit
-def score_keys(
-    operands,
-    requests,
-    window,
-    out,
-    extents,
-    KEYS: tl.constexpr,
-    SHAPE: tl.constexpr,
-    EARLY: tl.constexpr,
-):
+def score_keys(operands, requests, window, out, extents, KEYS: tl.constexpr, SHAPE: tl.constexpr):
     """Scores a `window`, as `measure` takes it. `out` and `extents` begin at its first token.
 
     A token's extent is its number of scores, its first local key, and a zero for `top_keys`.
     """
     BLOCK: tl.constexpr = SHAPE.steps * SHAPE.tokens
-    if EARLY:
-        let_next_kernel_start()
     table, token_from = operands.table, window[0]
     rows = View(out.base - token_from.to(tl.int64) * out.strides[0], out.strides)
     request, passed, left = find_share(requests, table, window, tl.arange(0, 128), BLOCK, KEYS)
     while (left > 0) & (request <= requests.size):
         span = measure(requests, request, table, window, BLOCK, KEYS)
         if passed < span.blocks * span.tiles:
-            first, tile = span.first + passed // span.tiles * BLOCK, passed % span.tiles
+            item, tile = passed // span.tiles, passed % span.tiles
+            # Early tokens see fewer keys, so blocks are taken from the two ends in turn.
+            first = (
+                span.first + tl.where(item % 2 == 0, item // 2, span.blocks - 1 - item // 2) * BLOCK
+            )
             stop, tiles = tl.minimum(first + BLOCK, span.stop), tl.minimum(span.tiles - tile, left)
             ranges, token = (requests, window, span), first + tl.arange(0, BLOCK)
             extent, mine = extents + 3 * (token - token_from), (token < stop) & (tile == 0)

@@ -34,7 +34,7 @@ ENTRIES = tl.constexpr(LOOKED_UP)
 
 @triton.jit
 def _look_up(requests, table, owner, positions, slots, PAGE: tl.constexpr):
-    """Writes the positions' slots and keys, and returns how many entries reach to the last real one.
+    """Writes the positions' slots and keys, and returns the entries up to the last real one.
 
     In the loop over tiles, each thread would repeat this for every row that it helps to load. A
     skipped entry's key is -1. Its slot is that of a real entry, so that loads need no mask.

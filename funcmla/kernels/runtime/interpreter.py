@@ -5,6 +5,7 @@ globals, and on 3.6 cannot loop under NumPy 2.4. For the length of a launch, thi
 """
 
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
@@ -60,6 +61,8 @@ def _shortcuts() -> list[tuple[Any, str, Any]]:
 def run(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
     # Kernels rely on infinities, and compute on lanes that they then discard.
     with _one_at_a_time, np.errstate(all="ignore"), ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "All-NaN slice")
         for fix in _fixes() + _shortcuts():
             stack.enter_context(mock.patch.object(*fix, create=True))
         kernel[grid](**arguments)

@@ -1,0 +1,118 @@
+"""The kernels' ways of dividing their work change no result, and write nothing outside it."""
+
+import math
+
+import pytest
+import torch
+
+import funcmla as fm
+from funcmla.testing import assert_equal_states
+from tests.sparse.inputs import best_positions, index_step, scoring, sparse_step
+
+pytestmark = pytest.mark.kernels
+
+
+@pytest.fixture(params=["triton", pytest.param("hopper", marks=pytest.mark.hopper)])
+def backend(request):
+    return request.param
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed"])
+def test_a_last_share_that_passes_the_last_list_writes_nothing_there(
+    backend, device, packed, monkeypatch
+):
+    from funcmla.compiler import dispatch, replays
+
+    attend, buffers = dispatch.attend, []
+
+    def guarded(*shape, **options):
+        buffers.append(torch.full((shape[0] + 1, *shape[1:]), 7, **options))
+        return buffers[-1][:-1]
+
+    monkeypatch.setattr(replays, "decode", lambda *_: None)
+    monkeypatch.setattr(
+        dispatch, "attend", lambda x, *rest: attend(x._replace(empty=guarded), *rest)
+    )
+    # These lists are long and many enough to be cut anywhere, and the shares do not divide them.
+    tokens, k = (277, 2048) if device == "cuda" else (4, 1024)
+    sparse = sparse_step(backend, device, (tokens,), (2 * k,), packed=packed, k=k, absorbed=True)
+    state = fm.mla(sparse.case.scale, backend=backend)(*sparse.inputs())
+    assert_equal_states(state, sparse.expected())
+    assert len(buffers) >= 3 and all((buffer[-1] == 7).all() for buffer in buffers)
+
+
+PATTERNS = {
+    "random": lambda t: torch.rand(len(t), generator=torch.Generator().manual_seed(0)),
+    "the best all in the last part": lambda t: t + 1.0,
+    "the best all in the first part": lambda t: len(t) - t + 0.0,
+    "ties in every part": lambda t: t % 1000 + 1.0,
+    "more ties than candidates fit": lambda t: t % 3 + 1.0,
+    "infinite": lambda t: torch.where(t % 5000 == 0, math.inf, t * 7919 % 10007 + 1.0),
+}
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("k", [50, pytest.param(3000, marks=pytest.mark.thorough)])
+def test_programs_that_share_a_long_row_find_its_best_keys(backend, device, pattern, k):
+    scores = PATTERNS[pattern](torch.arange(17_003))
+    q, keys, gates = scoring(scores, device, torch.float32)
+    q, gates = q[:, :1], gates[:, :1]
+    batch = fm.host_batch([1], [len(scores)], [range(len(keys.pages))])
+    found = fm.indexer(k, backend=backend)(q, keys, batch, gates)
+    best = scores.argsort(descending=True, stable=True)[:k].sort().values
+    assert found.positions[0].tolist() == best.tolist()
+    assert found.scores[0].tolist() == scores[best].tolist()
+
+
+def test_the_indexer_finds_its_work_among_many_requests_without_tokens(backend, device):
+    query_lens = (0,) * 127 + (1, 3) + (0,) * 130 + (2,)
+    seq_lens = (0,) * 127 + (300, 700) + (0,) * 130 + (500,)
+    indexed = index_step(backend, device, query_lens, seq_lens)
+    found = indexed.index()(*indexed.inputs(on_device=True))
+    assert found.positions.tolist() == best_positions(indexed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("heads", [16, 32, 64])
+def test_a_score_has_the_same_bits_in_a_product_of_any_width(heads, dtype):
+    spec, length, tokens = fm.BlockScaled(scales="page"), 1024, 19
+    pages = torch.zeros(16, 64, 132, dtype=torch.uint8, device="cuda")
+    rows, table = torch.randn(length, 128, device="cuda").bfloat16(), [range(16)]
+    empty = fm.Cache(pages, latent_dim=128, rope_dim=0, format=spec)
+    keys, index = (
+        fm.append(empty, fm.host_batch([length], [length], table), rows),
+        fm.indexer(length),
+    )
+    q, gates = (
+        torch.randn(tokens, heads, 128, device="cuda").to(dtype),
+        torch.randn(tokens, heads).cuda(),
+    )
+    whole = index(q, keys, fm.host_batch([tokens], [length], table), gates).scores
+    for new in (1, 2, 3, 5):
+        last = index(q[-new:], keys, fm.host_batch([new], [length], table), gates[-new:]).scores
+        assert torch.equal(last, whole[-new:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [2.0**-16, 2.0**40])
+@pytest.mark.parametrize("power_of_two", [True, False])
+def test_packed_blocks_of_very_different_sizes_keep_their_precision(backend, size, power_of_two):
+    rows = torch.randn(2048, 576, device="cuda").bfloat16()
+    rows[:, 128:256] *= size
+    q = torch.randn(1, 16, 576, device="cuda").bfloat16()
+    q[..., 128:256] = 0
+    pages, table = torch.zeros(32, 64, 656, dtype=torch.uint8, device="cuda"), [range(32)]
+    empty = fm.Cache(
+        pages, latent_dim=512, rope_dim=64, format=fm.BlockScaled(power_of_two=power_of_two)
+    )
+    cache, batch = (
+        fm.append(empty, fm.host_batch([2048], [2048], table), rows),
+        fm.host_batch([1], [2048], table),
+    )
+    lists = torch.randperm(2048, device="cuda").int()[None]
+    out = fm.mla(0.07, backend=backend)(q, cache, fm.select(batch, lists)).out
+    held = fm.gather(cache, batch, dtype=torch.float64, backend="torch").rows
+    exact = ((q.double() @ held.T * 0.07).softmax(-1) @ held[:, :512]).view(16, 4, 128)
+    errors = (out.double().view(16, 4, 128) - exact).norm(dim=(0, 2)) / exact.norm(dim=(0, 2))
+    assert errors.max() < 2**-7
