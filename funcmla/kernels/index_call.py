@@ -16,7 +16,7 @@ MOST_KEYS = 2**18  # that are scored for a token at once
 MOST_FLOATS = 33 * 2**20  # of the workspace, which holds as many tokens' scores as fit
 LEAST_PART = 8192  # of a row of scores, when several programs share it
 PROGRAMS_PER_CORE = 8  # of `score_ranges`, so that requests of unequal lengths even out
-TOP_K_WARPS = 8
+TOP_K_THREADS = 256
 _E4M3 = torch.float8_e4m3fn
 Best = tuple[Tensor, Tensor]
 
@@ -77,7 +77,7 @@ def _scoring(target: Target, call: Index) -> tuple[Operands, dict[str, Any], dic
         tokens=tile.columns // padded(heads),
         steps=tile.steps,
         stages=tile.stages,
-        narrows=target.name == "sm_90" and tile.keys == 16 * tile.warps,
+        runs_in_thread=target.name in ("sm_90", "interpreter") and dtype.itemsize < 4,
         ptx=target.capability > 0,
         page=keys.shape[1],
         format=code,
@@ -96,7 +96,8 @@ def _shares(target: Target, blocks: int, keys: int) -> int:
 
 
 def _top_k_options(target: Target) -> dict[str, int]:
-    options = {"num_warps": TOP_K_WARPS, "num_stages": 1}
+    lanes = 64 if target.name.startswith("gfx9") else 32
+    options = {"num_warps": TOP_K_THREADS // lanes, "num_stages": 1}
     return options | {"maxnreg": 128} if target.capability else options
 
 
@@ -132,7 +133,7 @@ def best_keys(
         grid = target.cores * tile.per_core, 1
         launch(Launch(score_keys, grid, shared | window | constants, options))
         results = {"k": k, "positions": best[0][first:], "scores": best[1][first:]}
-        ranking = {"space": rows, "most": most, "room": room, "THREADS": 32 * TOP_K_WARPS}
+        ranking = {"space": rows, "most": most, "room": room, "THREADS": TOP_K_THREADS}
         arguments = shared | ranking | results | {"EARLY": bool(early)}
         launch(Launch(top_keys, (stop - first, parts), arguments, _top_k_options(target) | early))
 
@@ -156,7 +157,7 @@ def keep_best(launch: Launcher, target: Target, candidates: Best, k: int) -> Bes
         "k": k,
         "positions": best[0],
         "scores": best[1],
-        "THREADS": 32 * TOP_K_WARPS,
+        "THREADS": TOP_K_THREADS,
     }
     launch(Launch(top_candidates, (tokens, 1), arguments, _top_k_options(target)))
     return best

@@ -72,45 +72,46 @@ def test_the_indexer_finds_its_work_among_many_requests_without_tokens(backend, 
     assert found.positions.tolist() == best_positions(indexed)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("heads", [16, 32, 64])
-def test_a_score_has_the_same_bits_in_a_product_of_any_width(heads, dtype):
-    spec, length, tokens = fm.BlockScaled(scales="page"), 1024, 19
-    pages = torch.zeros(16, 64, 132, dtype=torch.uint8, device="cuda")
-    rows, table = torch.randn(length, 128, device="cuda").bfloat16(), [range(16)]
-    empty = fm.Cache(pages, latent_dim=128, rope_dim=0, format=spec)
-    keys, index = (
-        fm.append(empty, fm.host_batch([length], [length], table), rows),
-        fm.indexer(length),
+def packed_cache(rows, latent, spec):
+    """A cache that holds `rows` as one request, and its block table."""
+    count, rope = len(rows), rows.shape[1] - latent
+    pages = rows.new_zeros(count // 64, 64, spec.width(latent, rope), dtype=torch.uint8)
+    empty, table = (
+        fm.Cache(pages, latent_dim=latent, rope_dim=rope, format=spec),
+        [range(len(pages))],
     )
-    q, gates = (
-        torch.randn(tokens, heads, 128, device="cuda").to(dtype),
-        torch.randn(tokens, heads).cuda(),
-    )
-    whole = index(q, keys, fm.host_batch([tokens], [length], table), gates).scores
-    for new in (1, 2, 3, 5):
-        last = index(q[-new:], keys, fm.host_batch([new], [length], table), gates[-new:]).scores
-        assert torch.equal(last, whole[-new:])
+    return fm.append(empty, fm.host_batch([count], [count], table), rows, donate=True), table
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("heads", [3, 7, 32, 64])
+def test_a_score_is_right_and_has_the_same_bits_in_a_product_of_any_width(device, heads, dtype):
+    rows = torch.randn(128, 128, device=device).bfloat16()
+    keys, table = packed_cache(rows, 128, fm.BlockScaled(scales="page"))
+    q = torch.randn(9, heads, 128, device=device).to(dtype)
+    gates = torch.rand(9, heads, device=device)
+
+    def last(new, backend="triton"):
+        batch = fm.host_batch([new], [128], table)
+        return fm.indexer(128, backend=backend)(q[-new:], keys, batch, gates[-new:]).scores
+
+    whole = last(9)
+    torch.testing.assert_close(whole, last(9, "torch"), rtol=2**-8, atol=2**-5)
+    for new in (1, 2, 3):
+        assert torch.equal(last(new), whole[-new:])
+
+
 @pytest.mark.parametrize("size", [2.0**-16, 2.0**40])
 @pytest.mark.parametrize("power_of_two", [True, False])
-def test_packed_blocks_of_very_different_sizes_keep_their_precision(backend, size, power_of_two):
-    rows = torch.randn(2048, 576, device="cuda").bfloat16()
+def test_packed_blocks_of_very_different_sizes_keep_their_precision(
+    backend, device, size, power_of_two
+):
+    rows, q = torch.randn(256, 576, device=device), torch.randn(1, 16, 576, device=device)
     rows[:, 128:256] *= size
-    q = torch.randn(1, 16, 576, device="cuda").bfloat16()
     q[..., 128:256] = 0
-    pages, table = torch.zeros(32, 64, 656, dtype=torch.uint8, device="cuda"), [range(32)]
-    empty = fm.Cache(
-        pages, latent_dim=512, rope_dim=64, format=fm.BlockScaled(power_of_two=power_of_two)
-    )
-    cache, batch = (
-        fm.append(empty, fm.host_batch([2048], [2048], table), rows),
-        fm.host_batch([1], [2048], table),
-    )
-    lists = torch.randperm(2048, device="cuda").int()[None]
+    cache, table = packed_cache(rows.bfloat16(), 512, fm.BlockScaled(power_of_two=power_of_two))
+    q, batch = q.bfloat16(), fm.host_batch([1], [256], table)
+    lists = torch.randperm(256, device=device).int()[None]
     out = fm.mla(0.07, backend=backend)(q, cache, fm.select(batch, lists)).out
     held = fm.gather(cache, batch, dtype=torch.float64, backend="torch").rows
     exact = ((q.double() @ held.T * 0.07).softmax(-1) @ held[:, :512]).view(16, 4, 128)

@@ -30,7 +30,7 @@ class Shape:
     tokens: int
     steps: int
     stages: int
-    narrows: bool  # a product of fewer tokens sums each one's heads in the same order
+    runs_in_thread: bool  # a thread holds the same two of every eight columns of a product
     ptx: bool  # the target takes NVIDIA's assembly
     page: int
     format: int
@@ -79,13 +79,48 @@ def _columns(TOKENS: tl.constexpr, HEADS: tl.constexpr):
 
 
 @triton.jit
-def _sum_heads(terms, TOKENS: tl.constexpr, HEADS: tl.constexpr):
-    """Returns each key's sum for each token, in an order that does not depend on `TOKENS`."""
+def _accumulate(terms, gates, sums):
+    """Returns `sums` plus the products along the last axis, which are fused in one at a time."""
+    if terms.shape[2] == 1:
+        return tl.fma(terms.reshape(sums.shape), gates.reshape(sums.shape), sums)
+    else:
+        pairs: tl.constexpr = (terms.shape[0], terms.shape[1], terms.shape[2] // 2, 2)
+        even, odd = terms.reshape(pairs).split()
+        even_gates, odd_gates = gates.reshape(pairs).split()
+        return _accumulate(odd, odd_gates, _accumulate(even, even_gates, sums))
+
+
+@triton.jit
+def _runs_last(columns, TOKENS: tl.constexpr):
+    KEYS: tl.constexpr = columns.shape[0]
+    RUNS: tl.constexpr = columns.shape[1] // TOKENS // 8
+    return columns.reshape(KEYS * TOKENS, RUNS, 8).permute(0, 2, 1)
+
+
+@triton.jit
+def _sum_heads(terms, gates, TOKENS: tl.constexpr, SHAPE: tl.constexpr):
+    """Returns each key's gated sum for each token, in an order that does not depend on `TOKENS`.
+
+    Left to itself, the compiler would fuse other products with their sums from token to token.
+    No sum runs along merged axes, which Triton 3.6 gets wrong if their threads are unevenly spaced.
+    """
     KEYS: tl.constexpr = terms.shape[0]
     ABREAST: tl.constexpr = min(TOKENS, 4)
-    terms = terms.reshape(KEYS, TOKENS // ABREAST, ABREAST, HEADS // 8, 4 // ABREAST, ABREAST, 2)
-    quarters = terms.permute(0, 1, 5, 2, 4, 3, 6).reshape(KEYS, TOKENS, 2, 2, HEADS // 4)
-    return tl.sum(tl.sum(tl.sum(quarters, 4), 3), 2)
+    gates = gates[None, :].broadcast_to(terms.shape)
+    if SHAPE.runs_in_thread:
+        zeros = tl.zeros([KEYS * TOKENS, 8], tl.float32)
+        runs = _accumulate(_runs_last(terms, TOKENS), _runs_last(gates, TOKENS), zeros)
+    else:
+        runs = tl.sum(_runs_last(tl.fma(terms, gates, tl.zeros_like(terms)), TOKENS), 2)
+    quarters = tl.sum(runs.reshape(KEYS, TOKENS, 4, 2), 3)
+    # Two adjacent quarters are added, and then two halves, whichever threads hold them.
+    if ABREAST == 1:
+        sums = tl.sum(tl.sum(quarters.reshape(KEYS, 1, 2, 2), 3), 2)
+    elif ABREAST == 2:
+        sums = tl.sum(tl.sum(quarters.reshape(KEYS, 2, 2, 2), 2), 1)
+    else:
+        sums = tl.sum(tl.sum(quarters.reshape(KEYS, TOKENS // 4, 2, 2, 4), 3), 2)
+    return sums.reshape(KEYS, TOKENS)
 
 
 @triton.jit
@@ -189,13 +224,14 @@ def _score_tiles(
         for step in tl.static_range(STEPS):
             q, gates, rows, low, count = held[step]
             products = tl.dot(keys, q, input_precision="ieee")
-            terms = tl.maximum(products, 0.0, tl.PropagateNan.ALL) * gates[None, :]
+            terms = tl.maximum(products, 0.0, tl.PropagateNan.ALL)
             if SHAPE.heads < SHAPE.padded_heads:  # zero times an infinite key is NaN
                 terms = tl.where(_columns(TOKENS, HEADS)[1][None, :] < SHAPE.heads, terms, 0.0)
+            scores = _sum_heads(terms, gates, TOKENS, SHAPE) * factor
             column = at + (tl.arange(0, KEYS)[:, None] - low[None, :])
             # As an unsigned number, a key before the first in range is past the last.
             wanted = column.to(tl.uint32) < count.to(tl.uint32)[None, :]
-            _store(rows[None, :] + column, _sum_heads(terms, TOKENS, HEADS) * factor, wanted, SHAPE)
+            _store(rows[None, :] + column, scores, wanted, SHAPE)
 
 
 @triton.jit
@@ -208,9 +244,11 @@ def _score_block(
     """
     TOKENS: tl.constexpr = SHAPE.tokens
     STEPS: tl.constexpr = SHAPE.steps
-    if SHAPE.narrows and TOKENS > 1 and block.stop - block.first == 1:
+    # A narrower product gives the same bits only if it is laid out alike.
+    NARROWS: tl.constexpr = SHAPE.runs_in_thread and SHAPE.ptx
+    if NARROWS and TOKENS > 1 and block.stop - block.first == 1:
         _score_tiles(operands, block, ranges, out, RANGE_OF, 1, 1, KEYS, SHAPE)
-    elif SHAPE.narrows and TOKENS > 2 and block.stop - block.first == 2:
+    elif NARROWS and TOKENS > 2 and block.stop - block.first == 2:
         _score_tiles(operands, block, ranges, out, RANGE_OF, 2, 1, KEYS, SHAPE)
     elif STEPS > 1 and block.stop - block.first <= TOKENS:
         _score_tiles(operands, block, ranges, out, RANGE_OF, TOKENS, 1, KEYS, SHAPE)

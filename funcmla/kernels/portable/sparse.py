@@ -128,6 +128,6 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
     constants = {"STEP": rows.strides[1] if even else 0, "EARLY": target.capability >= 90}
     decode = tiled(sparse_decode, target, call, constants)
     dtype, device = torch.int32 if pages * page_size < 2**31 else torch.int64, rows.base.device
-    scratch = call.empty(math.prod(decode.grid), 2, LOOKED_UP, dtype=dtype, device=device)
+    scratch = call.empty(math.prod(decode.grid) * 2 * LOOKED_UP, dtype=dtype, device=device)
     decode.arguments["scratch"] = dense(scratch)
     return launch_split(launch, target, call, decode)
