@@ -117,3 +117,22 @@ def test_packed_blocks_of_very_different_sizes_keep_their_precision(
     exact = ((q.double() @ held.T * 0.07).softmax(-1) @ held[:, :512]).view(16, 4, 128)
     errors = (out.double().view(16, 4, 128) - exact).norm(dim=(0, 2)) / exact.norm(dim=(0, 2))
     assert errors.max() < 2**-7
+
+
+def test_infinite_scores_do_not_make_the_search_read_the_whole_row(monkeypatch):
+    from funcmla.kernels.portable import top_k
+
+    if torch.cuda.is_available():
+        pytest.skip("watches Triton's interpreter")
+    scores, find_cut, ranked = PATTERNS["random"](range(16_000)), top_k.find_cut, []
+    scores[::200] = math.inf
+
+    def watched(held, entries, *rest):
+        ranked.append(int(entries.count.handle.data.item()))
+        return find_cut(held, entries, *rest)
+
+    monkeypatch.setattr(top_k, "find_cut", watched)
+    q, keys, gates = scoring(scores, "cpu", torch.float32)
+    batch = fm.host_batch([1], [len(scores)], [range(len(keys.pages))])
+    fm.indexer(500, backend="triton")(q[:, :1], keys, batch, gates[:, :1])
+    assert 500 <= ranked[0] < 2000

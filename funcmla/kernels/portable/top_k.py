@@ -68,6 +68,7 @@ def _floor(row, count, k, THREADS: tl.constexpr):
         for more in tl.static_range(3):
             scores = _sample(row, count, gap, first + more * SAMPLES)
             best = tl.where(best >= scores, best, tl.where(scores == scores, scores, best))
+    best = tl.where(tl.abs(best) < float("inf"), best, float("nan"))  # or no guess would be finite
     # The sample holds this many of the k best on average, give or take the square root.
     expected = k // gap
     spread = tl.sqrt(expected + 1.0).to(tl.int32)
