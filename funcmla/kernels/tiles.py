@@ -37,9 +37,7 @@ class IndexTile(NamedTuple):
     per_core: int = 2  # programs
 
     def options(self, target: Target) -> dict[str, int]:
-        options = Tile(self.columns, self.keys, self.warps, self.stages).options(target)
-        registers = min(2**16 // (32 * self.warps * self.per_core), 255) // 8 * 8
-        return options | {"maxnreg": registers} if target.capability else options
+        return Tile(self.columns, self.keys, self.warps, self.stages).options(target)
 
 
 class Tiles(NamedTuple):
