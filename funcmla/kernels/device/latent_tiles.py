@@ -93,9 +93,13 @@ def _streamed_scores(scores, queries, tile, OF_ROPE: tl.constexpr, WIDTHS: tl.co
 
 @triton.jit
 def score_tile(
-    queries, tile, first_column, dtype: tl.constexpr, ROWS: tl.constexpr, WIDTHS: tl.constexpr
-):
-    """Returns a tile's unscaled scores, and this program's columns of its latents."""
+    queries, tile, first_column, dtype: tl.constexpr, ROWS: tl.constexpr, WIDTHS: tl.constexpr,
+    branch=None,
+):  # fmt: skip
+    """Returns a tile's unscaled scores, and this program's columns of its latents.
+
+    A `branch` is a true condition, under which the products are made. See `sparse_decode`.
+    """
     latent = _load_keys(tile, first_column, dtype, WIDTHS.columns, False, WIDTHS)
     if WIDTHS.opaque:
         latent = _opaque(latent)
@@ -105,9 +109,17 @@ def score_tile(
         scores = _streamed_scores(scores, queries[1], tile, True, WIDTHS)
     else:
         if WIDTHS.rope:
-            rope = _load_keys(tile, 0, dtype, WIDTHS.rope_columns, True, WIDTHS)
-            scores = tl.dot(queries[1], rope.T, scores, input_precision="ieee")
-        scores = tl.dot(queries[0], latent.T, scores, input_precision="ieee")
+            rope = _load_keys(tile, 0, dtype, WIDTHS.rope_columns, True, WIDTHS).T
+        if branch is None:
+            if WIDTHS.rope:
+                scores = tl.dot(queries[1], rope, scores, input_precision="ieee")
+            scores = tl.dot(queries[0], latent.T, scores, input_precision="ieee")
+        else:
+            across = latent.T
+            if branch:
+                scores = tl.dot(queries[0], across, input_precision="ieee")
+                if WIDTHS.rope:  # a plain sum would be fused, and chain the two products
+                    scores = tl.fma(tl.dot(queries[1], rope, input_precision="ieee"), 1.0, scores)
     return scores, latent
 
 

@@ -58,7 +58,14 @@ def sparse_decode(
     ROWS: tl.constexpr, KEYS: tl.constexpr, STEP: tl.constexpr, EARLY: tl.constexpr,
     MODS: tl.constexpr,
 ):  # fmt: skip
-    """Unless `STEP` is 0, the rows lie that far apart, from one page to the next too."""
+    """Unless `STEP` is 0, the rows lie that far apart, from one page to the next too.
+
+    Only two tiles of keys fit beside 64 rows of queries, and Triton would load the next one after
+    this one's products. So those stand in branches, which it schedules last. Each has its own,
+    since chained products are not divided between warp groups.
+    """
+    BRANCHES: tl.constexpr = ROWS > 32 and MODS.mask is None
+    STAGES: tl.constexpr = 2 if BRANCHES else None
     dtype: tl.constexpr = q_latent.base.dtype.element_ty
     stored_scale = 1.0 if WIDTHS.format == PLAIN else load_scale(cache_scale)
     scale *= stored_scale
@@ -88,7 +95,7 @@ def sparse_decode(
                     positions = load_positions(requests, piece, first + entry)
                 count = _look_up(requests, table, owner, positions, slots, PAGE)
                 upcoming = tl.load(slots + tl.arange(0, KEYS))
-                for done in tl.range(0, count, KEYS, disable_licm=ROWS > 32):
+                for done in tl.range(0, count, KEYS, num_stages=STAGES, disable_licm=ROWS > 32):
                     slot, at = upcoming, slots + done + tl.arange(0, KEYS)
                     # The loop carries the next tile's slots, so the tile's loads never wait.
                     upcoming = tl.load(at + KEYS)
@@ -100,13 +107,16 @@ def sparse_decode(
                     page, row = (slot * 0, slot) if STEP else (slot // PAGE, slot % PAGE)
                     rows = row.to(tl.int64) * STEP if STEP else offsets(pages, page, row)
                     keys = KeyTile(pages, rows, live, (page, row))
-                    scores, latent = score_tile(held, keys, first_column, dtype, ROWS, WIDTHS)
-                    scores = rescored(requests, scores, scale, queries, key, MODS)
-                    scores = tl.where(seen, scores, -float("inf"))
-                    weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
-                    sums = tl.dot(
-                        weights.to(dtype), latent, sums * shrink[:, None], input_precision="ieee"
-                    )
+                    scores, latent = score_tile(
+                        held, keys, first_column, dtype, ROWS, WIDTHS,
+                        done < count if BRANCHES else None,
+                    )  # fmt: skip
+                    if not BRANCHES or done <= count:
+                        scores = rescored(requests, scores, scale, queries, key, MODS)
+                        scores = tl.where(seen, scores, -float("inf"))
+                        weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
+                        sums *= shrink[:, None]
+                        sums = tl.dot(weights.to(dtype), latent, sums, input_precision="ieee")
 
             top *= remaining_scale(scale, MODS)
             norm, row_lse = softmax_end(top, total)
