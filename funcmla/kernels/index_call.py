@@ -17,6 +17,7 @@ MOST_FLOATS = 33 * 2**20  # of the workspace, which holds as many tokens' scores
 LEAST_PART = 8192  # of a row of scores, when several programs share it
 PROGRAMS_PER_CORE = 8  # of `score_ranges`, so that requests of unequal lengths even out
 TOP_K_THREADS = 256
+LEAST_ROOM = 5120  # for a row's candidates; so many fit in shared memory
 _E4M3 = torch.float8_e4m3fn
 Best = tuple[Tensor, Tensor]
 
@@ -101,6 +102,10 @@ def _top_k_options(target: Target) -> dict[str, int]:
     return options | {"maxnreg": 128} if target.capability else options
 
 
+def _top_k_constants(target: Target) -> dict[str, Any]:
+    return {"THREADS": TOP_K_THREADS, "PTX": target.capability > 0}
+
+
 def _new_best(like: Tensor, k: int) -> Best:
     positions = like.new_empty((len(like), k), dtype=torch.int32)
     return positions, torch.empty_like(positions, dtype=torch.float32)
@@ -117,9 +122,12 @@ def best_keys(
     tokens, tile = requests.tokens, _tile(target, call)
     assert tile is not None
     operands, constants, options = _scoring(target, call)
-    most, room = min(-(-longest // 1024) * 1024, MOST_KEYS), min(-(-k // 16) * 32 + 2048, MOST_KEYS)
+    most = min(-(-longest // 1024) * 1024, MOST_KEYS)
+    room = min(max(-(-k // 32) * 80, LEAST_ROOM), MOST_KEYS)
+    shared_room = room if target.capability and room == LEAST_ROOM else 0
     most_parts = max(min(target.cores // tokens, MOST_PARTS), 1)
-    parts, spare = min(most_parts, -(-most // LEAST_PART)), 16 + most_parts * room
+    parts = min(most_parts, -(-most // LEAST_PART))
+    spare = 16 + (0 if shared_room and most_parts == 1 else most_parts * 2 * room)
     space = call.q.new_empty(min(tokens * (MOST_KEYS + spare), MOST_FLOATS), dtype=torch.float32)
     extents = call.q.new_empty(3 * tokens, dtype=torch.int32)
     rounds = -(-tokens // (len(space) // (most + spare)))
@@ -133,8 +141,8 @@ def best_keys(
         grid = target.cores * tile.per_core, 1
         launch(Launch(score_keys, grid, shared | window | constants, options))
         results = {"k": k, "positions": best[0][first:], "scores": best[1][first:]}
-        ranking = {"space": rows, "most": most, "room": room, "THREADS": TOP_K_THREADS}
-        arguments = shared | ranking | results | {"EARLY": bool(early)}
+        ranking = {"space": rows, "most": most, "room": room, "SHARED_ROOM": shared_room}
+        arguments = shared | ranking | results | _top_k_constants(target) | {"EARLY": bool(early)}
         launch(Launch(top_keys, (stop - first, parts), arguments, _top_k_options(target) | early))
 
     so_far = None
@@ -157,8 +165,7 @@ def keep_best(launch: Launcher, target: Target, candidates: Best, k: int) -> Bes
         "k": k,
         "positions": best[0],
         "scores": best[1],
-        "THREADS": TOP_K_THREADS,
-    }
+    } | _top_k_constants(target)
     launch(Launch(top_candidates, (tokens, 1), arguments, _top_k_options(target)))
     return best
 

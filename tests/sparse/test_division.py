@@ -128,11 +128,11 @@ def test_infinite_scores_do_not_make_the_search_read_the_whole_row(monkeypatch):
     scores[::200] = math.inf
 
     def watched(held, entries, *rest):
-        ranked.append(int(entries.count.handle.data.item()))
+        ranked.append(entries.count)
         return find_cut(held, entries, *rest)
 
     monkeypatch.setattr(top_k, "find_cut", watched)
     q, keys, gates = scoring(scores, "cpu", torch.float32)
     batch = fm.host_batch([1], [len(scores)], [range(len(keys.pages))])
     fm.indexer(500, backend="triton")(q[:, :1], keys, batch, gates[:, :1])
-    assert 500 <= ranked[0] < 2000
+    assert 500 <= ranked[-1].handle.data.item() < 2000

@@ -33,13 +33,6 @@ def ones(word):
 
 
 @triton.jit
-def count_flags(flags, THREADS: tl.constexpr):
-    """Returns how many are set."""
-    # Within a thread, floats take fewer instructions. Across a warp, integers do.
-    return tl.sum(tl.sum(by_thread(tl.where(flags, 1.0, 0.0), THREADS), 0).to(tl.int32), 0)
-
-
-@triton.jit
 def flags_before(flags, THREADS: tl.constexpr):
     """Returns how many flags are set before each entry, and in all."""
     lane = tl.arange(0, THREADS)[None, :] % 32

@@ -1,22 +1,27 @@
-"""Searching a row of scores for the k-th best, the cut, by counting those that reach a guess."""
+"""Radix selection of the k-th best score, the cut: each histogram settles eight of its bits."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from funcmla.kernels.device.counting import block_of, by_thread, count_flags
+from funcmla.kernels.device.counting import block_of
+from funcmla.kernels.device.scratch import increment, read, word_at, write
 
-INTERPOLATIONS = tl.constexpr(16)  # before the search turns to bisection, which must end
+BINS = tl.constexpr(256)
+COUNTERS = tl.constexpr(BINS + 8)  # one more bin takes all other scores, and three words a result
+NAN_BITS = tl.constexpr(0x7FC00000)
+_WORST = tl.constexpr(0xFF800000)  # the rank of -inf
 
 
 class Entries(NamedTuple):
-    """`count` of a row's scores: the first ones, or those at `columns` if `listed`."""
+    """`count` scores: those that begin `row`, or else those of a list of the row's candidates."""
 
-    scores: Any
+    row: Any
     count: Any
-    columns: Any
     listed: Any
+    candidates: Any  # a scratch array of `room` scores and then their columns, or None
+    room: Any
     positions: Any  # of the columns, with -1 for padding; None: all are real
 
 
@@ -24,87 +29,90 @@ class Entries(NamedTuple):
 def load_entries(entries, index):
     """Returns some entries' scores, which are NaN where there is none, and their columns."""
     wanted, column = index < entries.count, index
-    if entries.columns is not None:
-        column = tl.load(entries.columns + index, wanted & entries.listed, column)
     if entries.positions is not None:
-        wanted &= tl.load(entries.positions + column, wanted, -1) >= 0
-    return tl.load(entries.scores + column, wanted, float("nan")), column
+        wanted &= tl.load(entries.positions + index, wanted, -1) >= 0
+    if entries.candidates is not None and entries.listed:
+        score = read(entries.candidates, index, wanted, NAN_BITS).to(tl.float32, bitcast=True)
+        column = read(word_at(entries.candidates, entries.room), index, wanted, 0)
+    else:
+        score = tl.load(entries.row + index, wanted, float("nan"))
+    return score, column
 
 
 @triton.jit
-def _bounds(scores, THREADS: tl.constexpr):
-    """Returns the least and the greatest of the scores that are not NaN, and their number."""
-    low, high = tl.min(by_thread(scores, THREADS), 0), tl.max(by_thread(scores, THREADS), 0)
-    low, high = tl.where(low == low, low, float("inf")), tl.where(low == low, high, -float("inf"))
-    return tl.min(low, 0), tl.max(high, 0), count_flags(scores == scores, THREADS)
+def _flipped(bits):
+    """Maps a float's bits to an integer that, unsigned, is less if the float is more; and back."""
+    return bits ^ (~bits >> 31 & 0x7FFFFFFF)
 
 
 @triton.jit
-def _reaching(held, entries, cut, THREADS: tl.constexpr):
-    count = count_flags(held >= cut, THREADS)
+def _ranks(scores):
+    """NaN comes last, and -0.0 equals 0.0."""
+    bits = tl.where(scores == scores, (scores + 0.0).to(tl.int32, bitcast=True), -1)
+    return _flipped(bits).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _tally(counts, ranks, low, shift, counters):
+    """Counts the ranks from `low` on, in `counters` if there are any, or else in `counts`."""
+    bins = tl.minimum((ranks - low) >> shift, BINS).to(tl.int32)
+    if counters is None:
+        counts += tl.histogram(bins % BINS, BINS, bins < BINS)
+    else:
+        increment(counters, bins)
+    return counts
+
+
+@triton.jit
+def _histogram(held, entries, low, shift, counters, THREADS: tl.constexpr):
+    bins, counts = tl.arange(0, BINS), tl.zeros([BINS], tl.int32)
+    if counters is not None:
+        write(counters, bins, counts, True)
+        tl.debug_barrier()
+    counts = _tally(counts, held, low, shift, counters)
     for first in range(held.numel, entries.count, held.numel):
         scores, _ = load_entries(entries, first + block_of(held.numel, THREADS))
-        count += count_flags(scores >= cut, THREADS)
-    return count
+        counts = _tally(counts, _ranks(scores), low, shift, counters)
+    if counters is not None:
+        tl.debug_barrier()
+        counts = read(counters, bins, True, 0)
+    return counts
 
 
 @triton.jit
-def _logarithm(count):
-    """Returns a multiple of it, roughly: a float's bits are its exponent and then its fraction."""
-    return ((count + 0.5).to(tl.int32, bitcast=True) - (127 << 23)).to(tl.float32)
+def _of_bin(values, chosen, counters):
+    """Returns the chosen bin's value from each of three vectors."""
+    found = ()
+    if counters is not None:
+        for i in tl.static_range(3):
+            write(counters, BINS + 1 + i, values[i], chosen)
+        tl.debug_barrier()
+    for i in tl.static_range(3):
+        if counters is None:
+            found += (tl.sum(tl.where(chosen, values[i], 0), 0),)
+        else:
+            found += (read(counters, BINS + 1 + i, True, 0),)
+    return found
 
 
 @triton.jit
-def narrow(held, entries, k, slack, THREADS: tl.constexpr):
-    """Returns two scores, each with how many reach it: at least k, if there are k, and fewer.
+def find_cut(held, entries, k, slack, counters, THREADS: tl.constexpr):
+    """Returns a cut that k entries reach, or all if there are fewer, and the number of ties.
 
-    Most likely the first count is at most `k + slack`. A second count of 0 means that none exceeds
-    that score. `held` is the entries' first block.
+    At most `slack` more entries reach it, unless more than that tie at the cut. Then the number is
+    how many of those belong among the k best. Otherwise it is 0. `held` is the first block of
+    scores, and `counters` is None or a shared array of `COUNTERS` words.
     """
-    low, high, reach = _bounds(held, THREADS)
-    for first in range(held.numel, entries.count, held.numel):
-        scores, _ = load_entries(entries, first + block_of(held.numel, THREADS))
-        least, greatest, more = _bounds(scores, THREADS)
-        low, high, reach = tl.minimum(low, least), tl.maximum(high, greatest), reach + more
-    # In the tail of most distributions the count's logarithm is nearly linear.
-    beyond, turn, aim = reach * 0, reach * 0, _logarithm(k + slack // 2)
-    excess, lack, last = _logarithm(reach) - aim, aim - _logarithm(beyond), _logarithm(reach) - aim
-    while (reach > k + slack) & (low < high) & (turn < INTERPOLATIONS):
-        cut = low + (high - low) * (excess / (excess + lack))
-        cut = tl.where(cut > low, tl.minimum(cut, high), low)
-        count = _reaching(held, entries, cut, THREADS)
-        # An end that stays twice counts for less (Anderson and Björck), or it would stay for long.
-        miss, enough = _logarithm(count) - aim, count >= k
-        weight = tl.where(miss * last > 0, 1 - miss / last, 1.0)
-        weight = tl.where(weight > 0, weight, 0.5)
-        excess, lack = (
-            tl.where(enough, miss, excess * weight),
-            tl.where(enough, lack * weight, -miss),
-        )
-        low, reach = tl.where(enough, cut, low), tl.where(enough, count, reach)
-        high, beyond = tl.where(enough, high, cut), tl.where(enough, beyond, count)
-        last, turn = miss, turn + 1
-    return low, reach, high, beyond
-
-
-@triton.jit
-def _ordered(bits):
-    """Maps a float's bits to an integer that sorts as the float does, and back."""
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
-
-
-@triton.jit
-def find_cut(held, entries, k, THREADS: tl.constexpr):
-    """Returns a cut that k entries reach, how many do, and how many exceed it.
-
-    With k entries or fewer, all reach it. The last count is exact only if ties make more reach it.
-    """
-    cut, reach, high, beyond = narrow(held, entries, k, 0, THREADS)
-    low = _ordered(cut.to(tl.int32, bitcast=True))
-    above = _ordered(high.to(tl.int32, bitcast=True)) + (beyond == 0).to(tl.int32)
-    while (reach > k) & (low + 1 < above):
-        middle = (low >> 1) + (above >> 1) + (low & above & 1)
-        count = _reaching(held, entries, _ordered(middle).to(tl.float32, bitcast=True), THREADS)
-        low, reach = tl.where(count >= k, middle, low), tl.where(count >= k, count, reach)
-        above, beyond = tl.where(count >= k, above, middle), tl.where(count >= k, beyond, count)
-    return _ordered(low).to(tl.float32, bitcast=True), reach, beyond
+    ranks, bins = _ranks(held), tl.arange(0, BINS)
+    low, shift = tl.zeros([], tl.uint32), tl.full([], 32, tl.uint32)
+    wanted, spare = tl.cast(k, tl.int32), tl.cast(slack + 1, tl.int32)
+    while (shift > 0) & (spare > slack):
+        shift -= 8
+        counts = _histogram(ranks, entries, low, shift, counters, THREADS)
+        excess = tl.cumsum(counts, 0) - wanted
+        chosen = (excess < counts) & ((excess >= 0) | (bins == BINS - 1))
+        digit, wanted, spare = _of_bin((bins, counts - excess, excess), chosen, counters)
+        low += digit.to(tl.uint32) << shift
+    last = low + ((1 << shift) - 1)
+    cut = _flipped(tl.minimum(last, _WORST).to(tl.int32, bitcast=True))
+    return cut.to(tl.float32, bitcast=True), tl.where((spare > slack) & (last <= _WORST), wanted, 0)
