@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from funcmla.kernels.arguments import Requests, Scale, Table, View, view
+from funcmla.kernels.device.index_work import SAMPLE_GAP
 from funcmla.kernels.portable.index_scores import Operands, Shape, score_keys, score_ranges
 from funcmla.kernels.portable.top_k import MOST_PARTS, top_candidates, top_keys
 from funcmla.kernels.runtime.launch import Launch, Launcher
@@ -13,7 +14,7 @@ from funcmla.kernels.targets import INTERPRETER, Target
 from funcmla.kernels.tiles import IndexTile, index_tile, padded
 
 MOST_KEYS = 2**18  # that are scored for a token at once
-MOST_FLOATS = 33 * 2**20  # of the workspace, which holds as many tokens' scores as fit
+MOST_FLOATS = 34 * 2**20  # of the workspace, which holds as many tokens' scores as fit
 LEAST_PART = 8192  # of a row of scores, when several programs share it
 PROGRAMS_PER_CORE = 8  # of `score_ranges`, so that requests of unequal lengths even out
 TOP_K_THREADS = 256
@@ -128,10 +129,11 @@ def best_keys(
     most_parts = max(min(target.cores // tokens, MOST_PARTS), 1)
     parts = min(most_parts, -(-most // LEAST_PART))
     spare = 16 + (0 if shared_room and most_parts == 1 else most_parts * 2 * room)
-    space = call.q.new_empty(min(tokens * (MOST_KEYS + spare), MOST_FLOATS), dtype=torch.float32)
+    width, widest = (keys + keys // SAMPLE_GAP.value + spare for keys in (most, MOST_KEYS))
+    space = call.q.new_empty(min(tokens * widest, MOST_FLOATS), dtype=torch.float32)
     extents = call.q.new_empty(3 * tokens, dtype=torch.int32)
-    rounds = -(-tokens // (len(space) // (most + spare)))
-    step, rows = -(-tokens // rounds), View(space, (most + spare, 1))
+    rounds = -(-tokens // (len(space) // width))
+    step, rows = -(-tokens // rounds), View(space, (width, 1))
     early = {"launch_pdl": True} if target.capability >= 90 else {}
 
     def one_pass(skipped: int, first: int, best: Best) -> None:

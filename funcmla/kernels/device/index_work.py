@@ -19,6 +19,8 @@ from funcmla.kernels.device.requests import (
     visible_keys,
 )
 
+SAMPLE_GAP = tl.constexpr(32)  # one score in so many is written twice, for top-k to sample
+
 
 class Span(NamedTuple):
     """A request's tokens in the window, the first key to score, and its items' number and tiles."""

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from funcmla.kernels.arguments import View
 from funcmla.kernels.device.formats import dequantise, load_scale
-from funcmla.kernels.device.index_work import find_share, key_count, measure
+from funcmla.kernels.device.index_work import SAMPLE_GAP, find_share, key_count, measure
 from funcmla.kernels.device.requests import MAX_LENGTH, ceil_div, clamp
 from funcmla.kernels.device.rows import load_rows, offsets
 
@@ -61,6 +60,12 @@ class Block(NamedTuple):
     stop: Any
     start: Any
     end: Any
+
+
+class Output(NamedTuple):
+    base: Any
+    stride: Any  # between tokens
+    sample: Any  # where in a token's row its sample begins, or None
 
 
 @triton.jit
@@ -213,7 +218,7 @@ def _score_tiles(
         first = block.first + step * TOKENS
         token = first + tl.arange(0, TOKENS)
         low, count = RANGE_OF(ranges, token, token < block.stop)
-        rows = out.base + token.to(tl.int64) * out.strides[0]
+        rows = out.base + token.to(tl.int64) * out.stride
         held += (_load_step(operands, first, block.stop, TOKENS, SHAPE) + (rows, low, count),)
     STAGES: tl.constexpr = SHAPE.stages
     HEADS: tl.constexpr = SHAPE.padded_heads
@@ -232,6 +237,10 @@ def _score_tiles(
             # As an unsigned number, a key before the first in range is past the last.
             wanted = column.to(tl.uint32) < count.to(tl.uint32)[None, :]
             _store(rows[None, :] + column, scores, wanted, SHAPE)
+            if out.sample is not None:
+                key = tl.arange(0, KEYS)[:, None] + (at if KEYS % SAMPLE_GAP else 0)
+                place = out.sample + column.to(tl.uint32) // SAMPLE_GAP
+                _store(rows[None, :] + place, scores, wanted & (key % SAMPLE_GAP == 0), SHAPE)
 
 
 @triton.jit
@@ -274,11 +283,12 @@ def _given_range(ranges, token, real):
 def score_keys(operands, requests, window, out, extents, KEYS: tl.constexpr, SHAPE: tl.constexpr):
     """Scores a `window`, as `measure` takes it. `out` and `extents` begin at its first token.
 
+    A row of `out` has room for the window's scores, and then for their sample.
     A token's extent is its number of scores, its first local key, and a zero for `top_keys`.
     """
     BLOCK: tl.constexpr = SHAPE.steps * SHAPE.tokens
     table, token_from = operands.table, window[0]
-    rows = View(out.base - token_from.to(tl.int64) * out.strides[0], out.strides)
+    rows = Output(out.base - token_from.to(tl.int64) * out.strides[0], out.strides[0], window[3])
     request, passed, left = find_share(requests, table, window, tl.arange(0, 128), BLOCK, KEYS)
     while (left > 0) & (request <= requests.size):
         span = measure(requests, request, table, window, BLOCK, KEYS)
@@ -323,4 +333,5 @@ def score_ranges(
     start = (first_tile + tl.minimum(tl.program_id(1) * share, tiles)) * KEYS
     if start < end:
         block = Block(request, first, stop, start, tl.minimum(start + share * KEYS, end))
-        _score_block(operands, block, ranges, out, _given_range, KEYS, SHAPE)
+        rows = Output(out.base, out.strides[0], None)
+        _score_block(operands, block, ranges, rows, _given_range, KEYS, SHAPE)

@@ -11,11 +11,11 @@ import triton.language as tl
 from funcmla.kernels.device.counting import block_of, flags_before
 from funcmla.kernels.device.cut_search import COUNTERS, Entries, find_cut, load_entries
 from funcmla.kernels.device.dependent_launch import wait_for_previous_kernel
+from funcmla.kernels.device.index_work import SAMPLE_GAP
 from funcmla.kernels.device.requests import ceil_div, clamp, global_position
 from funcmla.kernels.device.scratch import read, shared_array, word_at, write
 
 STEP = tl.constexpr(4096)  # entries that are ranked at once
-SAMPLES = tl.constexpr(1024)  # that are ranked: of more, only the best in each place
 MOST_PARTS = 8
 PARTS = tl.constexpr(MOST_PARTS)
 
@@ -51,23 +51,14 @@ def _write_best(entries, k, requests, first_key, best, counters, THREADS: tl.con
 
 
 @triton.jit
-def _floor(row, count, k, counters, THREADS: tl.constexpr):
+def _floor(sample, count, k, counters, THREADS: tl.constexpr):
     """Returns a score that very likely k of the row's reach, and not many more."""
-    gap = 8
-    while (gap * SAMPLES < count) & (gap * 32 < k):
-        gap *= 2
-    best = tl.full([SAMPLES], float("nan"), tl.float32)
-    for first in range(0, ceil_div(count, gap), 2 * SAMPLES):
-        for more in tl.static_range(2):
-            run = first + more * SAMPLES + tl.arange(0, SAMPLES)
-            # The offset within a run varies, so that a sample does not fall in step with a period.
-            column = run * gap + ((run * 0x3779B1 >> 16) & (gap - 1))
-            scores = tl.load(row + column, column < count, float("nan"))
-            best = tl.where(best >= scores, best, tl.where(scores == scores, scores, best))
+    entries = Entries(sample, count // SAMPLE_GAP, None, None, None, None)
     # The sample holds this many of the k best on average, give or take the square root.
-    expected = k // gap
-    spread, none = tl.sqrt(expected + 1.0).to(tl.int32), Entries(row, 0, None, None, None, None)
-    return find_cut(best, none, expected + 4 * spread, spread, counters, THREADS)[0]
+    expected = k // SAMPLE_GAP
+    spread = tl.sqrt(expected + 1.0).to(tl.int32)
+    held = load_entries(entries, block_of(STEP, THREADS))[0]
+    return find_cut(held, entries, expected + 4 * spread + 4, spread, counters, THREADS)[0]
 
 
 @triton.jit
@@ -97,14 +88,14 @@ def _append(at, room, score, column, floor):
 
 
 @triton.jit
-def _list_candidates(row, count, k, candidates, room, counters, THREADS: tl.constexpr):
+def _list_candidates(row, sample, count, k, candidates, room, counters, THREADS: tl.constexpr):
     """Lists the candidates in this program's part, if they fit, and returns their number."""
     CHUNK: tl.constexpr = 32 * THREADS
     length = ceil_div(count, CHUNK * tl.num_programs(1)) * CHUNK
     begin, found, starts = tl.program_id(1) * length, 0, tl.arange(0, CHUNK // 8) * 8
     end = tl.minimum(begin + length, count)
     upcoming = _load_runs(row, begin + starts, end)
-    floor = _floor(row, count, k, counters, THREADS)
+    floor = _floor(sample, count, k, counters, THREADS)
     for first in range(begin, end, CHUNK):
         runs, start = upcoming, first + starts
         upcoming = _load_runs(row, start + CHUNK, end)
@@ -154,14 +145,14 @@ def top_keys(
     space, extents, most, room, requests, k, positions, scores,
     THREADS: tl.constexpr, PTX: tl.constexpr, SHARED_ROOM: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """Each row of `space` holds `most` scores, 16 counts, and a list of candidates for each part.
+    """Each row of `space` holds `most` scores, their sample, 16 counts, and a list for each part.
 
     Each of a row's programs lists the candidates in one part. The last to finish does the rest.
     Unless `SHARED_ROOM` is 0, it equals `room`, and a program works on a list in shared memory.
     """
     token, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     row, extent = space.base + token * space.strides[0], extents + 3 * token
-    counts = (row + most).to(tl.pointer_type(tl.int32))
+    counts = (row + most + most // SAMPLE_GAP).to(tl.pointer_type(tl.int32))
     counters, lists = shared_array(COUNTERS) if PTX else None, counts + 16
     own, joined = lists + part * 2 * room, lists
     published = own
@@ -174,11 +165,11 @@ def top_keys(
     count, first_key = clamp(tl.load(extent), 0, most), tl.load(extent + 1)
     listed, last, found = count > tl.maximum(STEP, 2 * k), part == 0, count
     if listed:
-        found = _list_candidates(row, count, k, own, room, counters, THREADS)
+        found = _list_candidates(row, row + most, count, k, own, room, counters, THREADS)
         tl.debug_barrier()
         if parts > 1:
-            for first in range(0, tl.where((found <= room) & (SHARED_ROOM > 0), found, 0), SAMPLES):
-                place = first + tl.arange(0, SAMPLES)
+            for first in range(0, tl.where((found <= room) & (SHARED_ROOM > 0), found, 0), 1024):
+                place = first + tl.arange(0, 1024)
                 _copy(own, place, published, place, place < found, room)
             tl.store(counts + part, found)
             tl.debug_barrier()
