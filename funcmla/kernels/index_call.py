@@ -8,14 +8,13 @@ from torch import Tensor
 from funcmla.kernels.arguments import Requests, Scale, Table, View, view
 from funcmla.kernels.device.index_work import SAMPLE_GAP
 from funcmla.kernels.portable.index_scores import Operands, Shape, score_keys, score_ranges
-from funcmla.kernels.portable.top_k import MOST_PARTS, top_candidates, top_keys
+from funcmla.kernels.portable.top_k import MOST_PARTS, SHORT_ROW, top_candidates, top_keys
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import INTERPRETER, Target
 from funcmla.kernels.tiles import IndexTile, index_tile, padded
 
 MOST_KEYS = 2**18  # that are scored for a token at once
 MOST_FLOATS = 34 * 2**20  # of the workspace, which holds as many tokens' scores as fit
-LEAST_PART = 8192  # of a row of scores, when several programs share it
 PROGRAMS_PER_CORE = 8  # of `score_ranges`, so that requests of unequal lengths even out
 TOP_K_THREADS = 256
 LEAST_ROOM = 5120  # for a row's candidates; so many fit in shared memory
@@ -127,7 +126,7 @@ def best_keys(
     room = min(max(-(-k // 32) * 80, LEAST_ROOM), MOST_KEYS)
     shared_room = room if target.capability and room == LEAST_ROOM else 0
     most_parts = max(min(target.cores // tokens, MOST_PARTS), 1)
-    parts = min(most_parts, -(-most // LEAST_PART))
+    parts = most_parts if most > SHORT_ROW else 1
     spare = 16 + (0 if shared_room and most_parts == 1 else most_parts * 2 * room)
     width, widest = (keys + keys // SAMPLE_GAP.value + spare for keys in (most, MOST_KEYS))
     space = call.q.new_empty(min(tokens * widest, MOST_FLOATS), dtype=torch.float32)

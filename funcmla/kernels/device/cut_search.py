@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from funcmla.kernels.device.candidates import load_candidates
 from funcmla.kernels.device.counting import block_of
-from funcmla.kernels.device.scratch import increment, read, word_at, write
+from funcmla.kernels.device.shared_words import increment, read, write
 
 BINS = tl.constexpr(256)
 COUNTERS = tl.constexpr(BINS + 8)  # one more bin takes all other scores, and three words a result
-NAN_BITS = tl.constexpr(0x7FC00000)
 _WORST = tl.constexpr(0xFF800000)  # the rank of -inf
 
 
@@ -20,8 +20,7 @@ class Entries(NamedTuple):
     row: Any
     count: Any
     listed: Any
-    candidates: Any  # a scratch array of `room` scores and then their columns, or None
-    room: Any
+    candidates: Any  # or None
     positions: Any  # of the columns, with -1 for padding; None: all are real
 
 
@@ -32,8 +31,7 @@ def load_entries(entries, index):
     if entries.positions is not None:
         wanted &= tl.load(entries.positions + index, wanted, -1) >= 0
     if entries.candidates is not None and entries.listed:
-        score = read(entries.candidates, index, wanted, NAN_BITS).to(tl.float32, bitcast=True)
-        column = read(word_at(entries.candidates, entries.room), index, wanted, 0)
+        score, column = load_candidates(entries.candidates, index, wanted)
     else:
         score = tl.load(entries.row + index, wanted, float("nan"))
     return score, column
@@ -75,7 +73,7 @@ def _histogram(held, entries, low, shift, counters, THREADS: tl.constexpr):
         counts = _tally(counts, _ranks(scores), low, shift, counters)
     if counters is not None:
         tl.debug_barrier()
-        counts = read(counters, bins, True, 0)
+        counts = read(counters, bins)
     return counts
 
 
@@ -91,7 +89,7 @@ def _of_bin(values, chosen, counters):
         if counters is None:
             found += (tl.sum(tl.where(chosen, values[i], 0), 0),)
         else:
-            found += (read(counters, BINS + 1 + i, True, 0),)
+            found += (read(counters, BINS + 1 + i),)
     return found
 
 

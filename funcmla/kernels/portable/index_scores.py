@@ -283,8 +283,9 @@ def _given_range(ranges, token, real):
 def score_keys(operands, requests, window, out, extents, KEYS: tl.constexpr, SHAPE: tl.constexpr):
     """Scores a `window`, as `measure` takes it. `out` and `extents` begin at its first token.
 
-    A row of `out` has room for the window's scores, and then for their sample.
-    A token's extent is its number of scores, its first local key, and a zero for `top_keys`.
+    A row of `out` has room for the window's scores, which NaN pads to a multiple of eight, and
+    then for their sample. A token's extent is its number of scores, its first local key, and a
+    zero for `top_keys`.
     """
     BLOCK: tl.constexpr = SHAPE.steps * SHAPE.tokens
     table, token_from = operands.table, window[0]
@@ -301,7 +302,11 @@ def score_keys(operands, requests, window, out, extents, KEYS: tl.constexpr, SHA
             stop, tiles = tl.minimum(first + BLOCK, span.stop), tl.minimum(span.tiles - tile, left)
             ranges, token = (requests, window, span), first + tl.arange(0, BLOCK)
             extent, mine = extents + 3 * (token - token_from), (token < stop) & (tile == 0)
-            tl.store(extent, _range_in_window(ranges, token, mine)[1], mine)
+            count = _range_in_window(ranges, token, mine)[1]
+            tl.store(extent, count, mine)
+            padding = count[:, None] + tl.arange(0, 8)[None, :]
+            at = rows.base + token.to(tl.int64)[:, None] * rows.stride + padding
+            tl.store(at, float("nan"), padding < (ceil_div(count, 8) * 8)[:, None])
             tl.store(extent + 1, span.low + span.sight.origin, mine)
             tl.store(extent + 2, 0, mine)
             start = (span.low // KEYS + tile) * KEYS

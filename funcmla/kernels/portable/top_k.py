@@ -8,16 +8,23 @@ instead. So the sample affects the time alone.
 import triton
 import triton.language as tl
 
+from funcmla.kernels.device.candidates import (
+    append_reaching,
+    copy_candidates,
+    entry_at,
+)
 from funcmla.kernels.device.counting import block_of, flags_before
 from funcmla.kernels.device.cut_search import COUNTERS, Entries, find_cut, load_entries
 from funcmla.kernels.device.dependent_launch import wait_for_previous_kernel
 from funcmla.kernels.device.index_work import SAMPLE_GAP
 from funcmla.kernels.device.requests import ceil_div, clamp, global_position
-from funcmla.kernels.device.scratch import read, shared_array, word_at, write
+from funcmla.kernels.device.shared_words import shared_array
 
 STEP = tl.constexpr(4096)  # entries that are ranked at once
+SAMPLES = tl.constexpr(2048)  # the same, of a sample
+SHORT_ROW = 32768  # one program lists so many scores sooner than several can join their lists
 MOST_PARTS = 8
-PARTS = tl.constexpr(MOST_PARTS)
+PARTS, _SHORT_ROW = tl.constexpr(MOST_PARTS), tl.constexpr(SHORT_ROW)
 
 
 @triton.jit
@@ -53,79 +60,53 @@ def _write_best(entries, k, requests, first_key, best, counters, THREADS: tl.con
 @triton.jit
 def _floor(sample, count, k, counters, THREADS: tl.constexpr):
     """Returns a score that very likely k of the row's reach, and not many more."""
-    entries = Entries(sample, count // SAMPLE_GAP, None, None, None, None)
+    entries = Entries(sample, count // SAMPLE_GAP, None, None, None)
     # The sample holds this many of the k best on average, give or take the square root.
     expected = k // SAMPLE_GAP
     spread = tl.sqrt(expected + 1.0).to(tl.int32)
-    held = load_entries(entries, block_of(STEP, THREADS))[0]
+    held = load_entries(entries, block_of(SAMPLES, THREADS))[0]
     return find_cut(held, entries, expected + 4 * spread + 4, spread, counters, THREADS)[0]
 
 
 @triton.jit
-def _load_runs(row, start, end):
+def _load_runs(row, start, count):
     """Returns eight vectors: the scores at each place in runs of eight."""
-    at, runs = row + tl.multiple_of(start, 8)[:, None] + tl.arange(0, 4)[None, :], ()
+    start, runs = tl.multiple_of(tl.minimum(start, (count - 1) // 8 * 8), 8), ()
     for half in tl.static_range(2):
-        scores = tl.load(at + 4 * half, (start < end)[:, None])
+        scores = tl.load(row + start[:, None] + (4 * half + tl.arange(0, 4))[None, :])
         even, odd = scores.reshape(start.numel, 2, 2).split()
         runs += (even.split()[0], odd.split()[0], even.split()[1], odd.split()[1])
     return runs
 
 
 @triton.jit
-def _append(at, room, score, column, floor):
-    """Lists the scores that reach the floor, and returns the next free addresses."""
-    if at.dtype.is_ptr():
-        tl.store(at, score.to(tl.int32, bitcast=True), score >= floor)
-        tl.store(at + room, column, score >= floor)
-        return at + (score >= floor).to(tl.int32)
-    else:  # left to itself, the compiler would keep every comparison from when they were counted
-        code: tl.constexpr = """{ .reg .pred p; .reg .b32 beside;
-            setp.ge.f32 p, $3, $5; add.s32 beside, $1, $2; mov.b32 $0, $1;
-            @p st.shared.f32 [$1], $3; @p st.shared.b32 [beside], $4; @p add.s32 $0, $0, 4; }"""
-        operands = [at, 4 * room, score, column, floor]
-        return tl.inline_asm_elementwise(code, "=&r,r,r,f,r,f", operands, tl.int32, False, 1)
-
-
-@triton.jit
-def _list_candidates(row, sample, count, k, candidates, room, counters, THREADS: tl.constexpr):
+def _list_part(row, most, count, parts, k, candidates, room, counters, THREADS: tl.constexpr):
     """Lists the candidates in this program's part, if they fit, and returns their number."""
     CHUNK: tl.constexpr = 32 * THREADS
-    length = ceil_div(count, CHUNK * tl.num_programs(1)) * CHUNK
+    length = ceil_div(count, CHUNK * parts) * CHUNK
     begin, found, starts = tl.program_id(1) * length, 0, tl.arange(0, CHUNK // 8) * 8
     end = tl.minimum(begin + length, count)
     upcoming = _load_runs(row, begin + starts, end)
-    floor = _floor(sample, count, k, counters, THREADS)
+    floor = _floor(row + most, count, k, counters, THREADS)
     for first in range(begin, end, CHUNK):
         runs, start = upcoming, first + starts
         upcoming = _load_runs(row, start + CHUNK, end)
-        if first + CHUNK > end:
-            inside = ()
-            for i in tl.static_range(8):
-                inside += (tl.where(end - start > i, runs[i], float("nan")),)
-            runs = inside
+        floors = tl.where(start < end, floor, float("nan"))
         reach = tl.zeros(start.shape, tl.float32)  # floats take fewer instructions
         for i in tl.static_range(8):
-            reach += tl.where(runs[i] >= floor, 1.0, 0.0)
+            reach += tl.where(runs[i] >= floors, 1.0, 0.0)
         in_run = reach.to(tl.int32)
-        at = word_at(candidates, found + tl.cumsum(in_run, 0) - in_run)
+        at = entry_at(candidates, found + tl.cumsum(in_run, 0) - in_run)
         found += tl.sum(in_run, 0)
         if found <= room:
             for i in tl.static_range(8):
-                at = _append(at, room, runs[i], start + i, floor)
+                at = append_reaching(at, runs[i], start + i, floors)
     return found
 
 
 @triton.jit
-def _copy(source, index, target, place, mask, room):
-    score, column = read(source, index, mask, 0), read(word_at(source, room), index, mask, 0)
-    write(target, place, score, mask)
-    write(word_at(target, room), place, column, mask)
-
-
-@triton.jit
 def _join_parts(counts, lists, joined, room):
-    """Moves all parts' candidates into one list, and returns their number."""
+    """Moves all parts' candidates into one list, if they fit, and returns their number."""
     ends, found = (), 0
     for part in tl.static_range(PARTS):
         found += tl.load(counts + part, part < tl.num_programs(1), 0)
@@ -135,8 +116,9 @@ def _join_parts(counts, lists, joined, room):
         index = place
         for part in tl.static_range(1, PARTS):
             start = ends[part - 1]
-            index = tl.where(place >= start, place + (part * 2 * room - start), index)
-        _copy(lists, index, joined, place, place < found, room)
+            index = tl.where(place >= start, place + (part * room - start), index)
+        copy_candidates(lists, index, joined, place, place < found)
+    tl.debug_barrier()
     return found
 
 
@@ -150,36 +132,34 @@ def top_keys(
     Each of a row's programs lists the candidates in one part. The last to finish does the rest.
     Unless `SHARED_ROOM` is 0, it equals `room`, and a program works on a list in shared memory.
     """
-    token, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row, extent = space.base + token * space.strides[0], extents + 3 * token
     counts = (row + most + most // SAMPLE_GAP).to(tl.pointer_type(tl.int32))
-    counters, lists = shared_array(COUNTERS) if PTX else None, counts + 16
-    own, joined = lists + part * 2 * room, lists
-    published = own
-    if SHARED_ROOM:
-        room = SHARED_ROOM
-        own = shared_array(2 * SHARED_ROOM)
-        joined = own
+    lists = (counts + 16).to(tl.pointer_type(tl.int64))
+    counters = shared_array(COUNTERS) if PTX else None
+    own = shared_array(2 * SHARED_ROOM) if SHARED_ROOM else lists + part * room
+    joined = own if SHARED_ROOM else lists
     if EARLY:
         wait_for_previous_kernel()
     count, first_key = clamp(tl.load(extent), 0, most), tl.load(extent + 1)
     listed, last, found = count > tl.maximum(STEP, 2 * k), part == 0, count
-    if listed:
-        found = _list_candidates(row, row + most, count, k, own, room, counters, THREADS)
+    parts = tl.where(count > _SHORT_ROW, tl.num_programs(1), 1)
+    if listed & (part < parts):
+        found = _list_part(row, most, count, parts, k, own, room, counters, THREADS)
         tl.debug_barrier()
         if parts > 1:
-            for first in range(0, tl.where((found <= room) & (SHARED_ROOM > 0), found, 0), 1024):
-                place = first + tl.arange(0, 1024)
-                _copy(own, place, published, place, place < found, room)
+            if SHARED_ROOM:
+                for first in range(0, tl.where(found <= room, found, 0), 4 * THREADS):
+                    place = first + tl.arange(0, 4 * THREADS)
+                    copy_candidates(own, place, lists + part * room, place, place < found)
             tl.store(counts + part, found)
             tl.debug_barrier()
             last = tl.atomic_add(extent + 2, 1) == parts - 1
             if last:
                 found = _join_parts(counts, lists, joined, room)
-                tl.debug_barrier()
     if last:
         listed &= (found >= k) & (found <= room)
-        entries = Entries(row, tl.where(listed, found, count), listed, joined, room, None)
+        entries = Entries(row, tl.where(listed, found, count), listed, joined, None)
         best = positions + token * k, scores + token * k
         _write_best(entries, k, requests, first_key, best, counters, THREADS)
 
@@ -191,5 +171,5 @@ def top_candidates(
 ):  # fmt: skip
     token, counters = tl.program_id(0).to(tl.int64), shared_array(COUNTERS) if PTX else None
     first, best = token * count, (positions + token * k, scores + token * k)
-    entries = Entries(given_scores + first, count, None, None, None, given_positions + first)
+    entries = Entries(given_scores + first, count, None, None, given_positions + first)
     _write_best(entries, k, None, 0, best, counters, THREADS)
