@@ -48,20 +48,28 @@ PATTERNS = {
     "ties in every part": lambda t: t % 1000 + 1.0,
     "more ties than candidates fit": lambda t: t % 3 + 1.0,
     "infinite": lambda t: torch.where(t % 5000 == 0, math.inf, t * 7919 % 10007 + 1.0),
+    "fewer than k that are not NaN": lambda t: torch.where(t % 1001 == 0, t % 77 + 0.0, math.nan),
+    "the sample too high": lambda t: (t % 32 == 0) * 1e5 + t * 7919 % 10007,
+    "the sample too low": lambda t: (t % 32 > 0) * 1e5 + t * 7919 % 10007,
+    "negative": lambda t: -1.0 - t * 7919 % 10007,
+    "minus infinity at the cut": lambda t: torch.where(t % 1001 == 0, -1.0, -math.inf),
 }
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
-@pytest.mark.parametrize("k", [50, pytest.param(3000, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("k", [50, 3000])  # the second's candidates do not fit in shared memory
 def test_programs_that_share_a_long_row_find_its_best_keys(backend, device, pattern, k):
-    scores = PATTERNS[pattern](torch.arange(17_003))
-    q, keys, gates = scoring(scores, device, torch.float32)
-    q, gates = q[:, :1], gates[:, :1]
+    if k > 50 and device == "cpu" and pattern != "random":
+        pytest.skip("the interpreter keeps candidates in one way for any k")
+    scores = PATTERNS[pattern](torch.arange(33_003))
+    q, keys, gates = scoring(scores.abs(), device, torch.float32)
+    q, gates = q[:, :1], gates[:, :1] * (-1 if scores[0] < 0 else 1)
     batch = fm.host_batch([1], [len(scores)], [range(len(keys.pages))])
     found = fm.indexer(k, backend=backend)(q, keys, batch, gates)
-    best = scores.argsort(descending=True, stable=True)[:k].sort().values
-    assert found.positions[0].tolist() == best.tolist()
-    assert found.scores[0].tolist() == scores[best].tolist()
+    real = (~scores.isnan()).nonzero()[:, 0]
+    best = real[scores[real].argsort(descending=True, stable=True)[:k]].sort().values
+    assert found.positions[0].tolist() == best.tolist() + [-1] * (k - len(best))
+    assert found.scores[0, : len(best)].tolist() == scores[best].tolist()
 
 
 def test_the_indexer_finds_its_work_among_many_requests_without_tokens(backend, device):

@@ -117,10 +117,16 @@ def _search_requests(requests, token, probes):
 
 
 @triton.jit
-def find_owner(requests, table, token, probes):
-    """Every read of keys waits for this, so it first guesses that requests have equal lengths."""
+def likely_request(requests, token):
+    """Returns a token's request if all have as many tokens."""
     each = requests.size.to(tl.float32) / requests.tokens.to(tl.float32)
-    request = tl.minimum(((token.to(tl.float32) + 0.5) * each).to(tl.int32), requests.size - 1)
+    return tl.minimum(((token.to(tl.float32) + 0.5) * each).to(tl.int32), requests.size - 1)
+
+
+@triton.jit
+def find_owner(requests, table, token, probes):
+    """Every read of keys waits for this, so it tries a guess before it searches."""
+    request = likely_request(requests, token)
     start, stop = query_range(requests, request)
     sight = sight_in_table(requests, request, stop, table.capacity)
     if (token < start) | (token >= stop):

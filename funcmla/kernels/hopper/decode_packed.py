@@ -38,7 +38,15 @@ from funcmla.kernels.hopper.layouts import (
     each_row,
     threads,
 )
-from funcmla.kernels.hopper.row_lookup import BY_THREAD, Source, advance, look_up, place, wanted_at
+from funcmla.kernels.hopper.row_lookup import (
+    BY_THREAD,
+    Source,
+    advance,
+    look_up,
+    place,
+    prefetch_lookups,
+    wanted_at,
+)
 from funcmla.kernels.hopper.transposed_sums import fold, shrunk, store_state
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
@@ -207,6 +215,7 @@ def packed_decode(
         if piece.tiles > 0:
             first = wanted_at(requests, piece, piece.first_key)
             second = wanted_at(requests, piece, piece.first_key + KEYS)
+            prefetch_lookups(requests, table, piece, PAGE)
             if ROPE:
                 rope = _load_rope_queries(q_rope, requests, piece, ROWS, ROPE)
             owner = find_owner(requests, table, piece.request, threads())

@@ -38,6 +38,7 @@ from funcmla.kernels.hopper.row_lookup import (
     advance,
     look_up,
     place,
+    prefetch_lookups,
     rows_at,
     wanted_at,
 )
@@ -90,7 +91,7 @@ def _copy_tiles(
                     copy_rows(entry(shared.ropes, tile + done), starts + 2 * HALF, live, ROPE)
                 _note_listed(buffers, tile + done, slot)
             signal_copied(shared.loaded, half)
-        if done == 0:
+        if (done == 0) & (pieces > 0):
             load_other_queries(shared, queries, piece, tile)
 
 
@@ -144,7 +145,8 @@ def _unpack_tiles(
     slot, ahead = advance(source, ahead, piece.first_key, PAGE)
     left = _stage(shared, buffers, pages, slot, tile, True, 0, PAGE, ROPE, PACKING)
     right = _stage(shared, buffers, pages, slot, tile, True, 1, PAGE, ROPE, PACKING)
-    load_other_queries(shared, queries, piece, tile)
+    if pieces > 0:
+        load_other_queries(shared, queries, piece, tile)
     for after in range(1, piece.tiles + 1):
         half, more = 2 * (tile + after) + pieces - 1, after < piece.tiles
         _widen(shared, buffers, half, left, 0)
@@ -169,6 +171,11 @@ def load_by_row(
         if piece.tiles > 0:
             first = wanted_at(requests, piece, piece.first_key)
             second = wanted_at(requests, piece, piece.first_key + KEYS)
+            if pieces == 0:  # later queries must wait for room, which would hold up the lookups
+                if requests.selected is not None:
+                    prefetch_lookups(requests, table, piece, PAGE)
+                load_left_queries(shared, queries, piece, 2 * tile + pieces)
+                load_other_queries(shared, queries, piece, tile)
             if requests.selected is None:
                 write_record(split, walk, piece, extent)
                 owner = Owner(piece.request, piece.sight)
@@ -178,7 +185,8 @@ def load_by_row(
             if requests.selected is not None:
                 tiles = tiles_in_use(requests, piece, gl.arange(0, 512, BY_THREAD), KEYS)
                 piece = Piece(piece[0], piece[1], piece[2], piece[3], tiles, piece[5], piece[6])
-            load_left_queries(shared, queries, piece, 2 * tile + pieces)
+            if pieces > 0:
+                load_left_queries(shared, queries, piece, 2 * tile + pieces)
             announce(shared, pieces, piece)
             source = Source(pages, requests, table, piece, owner)
             if PACKING is None:

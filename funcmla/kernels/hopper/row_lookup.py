@@ -10,7 +10,8 @@ from triton.experimental.gluon import language as gl
 
 from funcmla.kernels.device.requests import clamp
 from funcmla.kernels.device.rows import offsets
-from funcmla.kernels.device.selected_work import keys_at, load_positions
+from funcmla.kernels.device.selected_work import keys_at, likely_request, load_positions
+from funcmla.kernels.hopper.copies import prefetch_integers
 from funcmla.kernels.hopper.decode_loader import KEYS
 from funcmla.kernels.hopper.layouts import each_row
 
@@ -45,10 +46,24 @@ def wanted_at(requests, piece, at):
 
 
 @gluon.jit
+def _table_row(table, request):
+    return table.entries + (table.first_row + request).to(gl.int64) * table.stride
+
+
+@gluon.jit
+def prefetch_lookups(requests, table, piece, PAGE: gl.constexpr):
+    """Lets a selection's list and its row of the block table travel at the same time."""
+    row = _table_row(table, likely_request(requests, piece.request))
+    prefetch_integers(row, table.capacity // PAGE)
+    positions = requests.selected.positions + piece.request.to(gl.int64) * requests.selected.stride
+    prefetch_integers(positions + piece.first_key, piece.sight.key_to - piece.first_key)
+
+
+@gluon.jit
 def look_up(source, wanted, after, PAGE: gl.constexpr):
     _, requests, table, _, owner = source
     key = wanted if requests.selected is None else keys_at(requests, owner.sight, wanted)
-    row = table.entries + (table.first_row + owner.request).to(gl.int64) * table.stride
+    row = _table_row(table, owner.request)
     return Ahead(key, gl.load(row + key.to(gl.uint32) // PAGE, key >= 0, 0), after)
 
 

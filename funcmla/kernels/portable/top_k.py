@@ -21,9 +21,9 @@ from funcmla.kernels.device.requests import ceil_div, clamp, global_position
 from funcmla.kernels.device.shared_words import shared_array
 
 STEP = tl.constexpr(4096)  # entries that are ranked at once
-SAMPLES = tl.constexpr(2048)  # the same, of a sample
+SAMPLES = tl.constexpr(1024)  # the same, of a sample
 SHORT_ROW = 32768  # one program lists so many scores sooner than several can join their lists
-MOST_PARTS = 8
+MOST_PARTS = 16
 PARTS, _SHORT_ROW = tl.constexpr(MOST_PARTS), tl.constexpr(SHORT_ROW)
 
 
@@ -100,7 +100,7 @@ def _list_part(row, most, count, parts, k, candidates, room, counters, THREADS: 
         found += tl.sum(in_run, 0)
         if found <= room:
             for i in tl.static_range(8):
-                at = append_reaching(at, runs[i], start + i, floors)
+                at = append_reaching(at, runs[i], start + i, floors, entry_at(candidates, room))
     return found
 
 
@@ -137,7 +137,7 @@ def top_keys(
     counts = (row + most + most // SAMPLE_GAP).to(tl.pointer_type(tl.int32))
     lists = (counts + 16).to(tl.pointer_type(tl.int64))
     counters = shared_array(COUNTERS) if PTX else None
-    own = shared_array(2 * SHARED_ROOM) if SHARED_ROOM else lists + part * room
+    own = shared_array(2 * SHARED_ROOM + 2) if SHARED_ROOM else lists + part * room
     joined = own if SHARED_ROOM else lists
     if EARLY:
         wait_for_previous_kernel()
