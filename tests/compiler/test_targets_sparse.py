@@ -72,6 +72,13 @@ def test_every_sparse_kernel_fits_and_uses_the_matrix_units(name, heads):
         assert not cost.spills_in_loop or name not in ("gfx942", "gfx950", "sm_80"), cost
 
 
+def test_top_ks_cost_includes_the_shared_memory_that_it_declares_itself():
+    gates = meta(40, 64, dtype=torch.float32)
+    lowered = fm.indexer(2048).lower(meta(40, 64, 128), packed(128, 0, "page"), step(), gates)
+    costs = {cost.kernel: cost for cost in lowered.compile(target="sm_86").kernels}
+    assert 5120 * 8 < costs["portable.top_keys"].shared_bytes <= 48 * 1024
+
+
 def on_hopper(cache):
     chosen = fm.select(step(), meta(40, 2048, dtype=torch.int32))
     cost, _ = fm.mla(0.1).lower(meta(40, 128, 576), cache, chosen).compile(target="sm_90").kernels

@@ -10,6 +10,7 @@ import triton
 _MATRIX = re.compile(r"\b(HMMA|QMMA|HGMMA|QGMMA|UTCHMMA|UTCQMMA|v_mfma|v_wmma)")
 _SPILL = re.compile(r"\b(LDL|STL|scratch_load|scratch_store)|Folded (Spill|Reload)")
 _NARROW = re.compile(r"\bLDG\S*\.[US](8|16)\b|(global|buffer)_load_([us](byte|short|8|16)|d16)")
+_DECLARED = re.compile(r"\.shared .*\.b32 \w+\[(\d+)\]")  # in inline PTX, unknown to Triton
 _LABEL = re.compile(r"^(\.L\w+):")
 _BRANCH = re.compile(r"\b(?:BRA|s_cbranch|s_branch)\S*\s.*?(\.L\w+)")
 
@@ -47,7 +48,9 @@ def cost_of(name: str, compiled: Any) -> Cost:
     products = [i for i, line in enumerate(lines) if _MATRIX.search(line)]
     loops = [lines[i] for i in _innermost_loops(lines, products)]
     in_loop, narrow = (sum(map(bool, map(kind.search, loops))) for kind in (_SPILL, _NARROW))
-    return Cost(name, compiled.metadata.shared, registers, spilled, in_loop, len(products), narrow)
+    declared = 4 * sum(map(int, _DECLARED.findall(compiled.asm.get("ptx", ""))))
+    shared = compiled.metadata.shared + declared
+    return Cost(name, shared, registers, spilled, in_loop, len(products), narrow)
 
 
 def _output(*command: str) -> str:
