@@ -1,5 +1,6 @@
 """What `lower` returns: the steps of one call."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -28,7 +29,8 @@ class Step:
     def __str__(self) -> str:
         cost = f"{_scaled(self.flops, 'FLOP')}, " * (self.flops > 0) + _scaled(self.bytes, "B")
         lines = [f"{self.name:<8} {self.backend:<7} {self.what}; {cost}"]
-        details = [*map(_describe, self.launches), *self.notes]
+        launches = Counter(map(_describe, self.launches)).items()
+        details = [*(line + f", {n} times" * (n > 1) for line, n in launches), *self.notes]
         return "\n".join(lines + [" " * 17 + detail for detail in details])
 
 

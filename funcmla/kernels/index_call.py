@@ -123,11 +123,11 @@ def best_keys(
     assert tile is not None
     operands, constants, options = _scoring(target, call)
     most = min(-(-longest // 1024) * 1024, MOST_KEYS)
-    room = min(max(-(-k // 32) * 80, LEAST_ROOM), MOST_KEYS)
+    room = min(max(-(-k // 32) * 80, LEAST_ROOM), MOST_KEYS)  # 2.5 × k, in multiples of 16
     shared_room = room if target.capability and room == LEAST_ROOM else 0
-    most_parts = max(min(target.cores // tokens, MOST_PARTS), 1)
-    parts = most_parts if most > SHORT_ROW else 1
-    spare = 16 + (0 if shared_room and most_parts == 1 else most_parts * 2 * room)
+    most_parts = max(min(target.cores // tokens, MOST_PARTS.value), 1)
+    parts = most_parts if most > SHORT_ROW.value else 1
+    spare = MOST_PARTS.value + (0 if shared_room and most_parts == 1 else most_parts * 2 * room)
     width, widest = (keys + keys // SAMPLE_GAP.value + spare for keys in (most, MOST_KEYS))
     space = call.q.new_empty(min(tokens * widest, MOST_FLOATS), dtype=torch.float32)
     extents = call.q.new_empty(3 * tokens, dtype=torch.int32)

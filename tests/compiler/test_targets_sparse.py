@@ -74,9 +74,22 @@ def test_every_sparse_kernel_fits_and_uses_the_matrix_units(name, heads):
 
 def test_top_ks_cost_includes_the_shared_memory_that_it_declares_itself():
     gates = meta(40, 64, dtype=torch.float32)
-    lowered = fm.indexer(2048).lower(meta(40, 64, 128), packed(128, 0, "page"), step(), gates)
+    lowered = fm.indexer(2048, backend="triton").lower(
+        meta(40, 64, 128), packed(128, 0, "page"), step(), gates
+    )
     costs = {cost.kernel: cost for cost in lowered.compile(target="sm_86").kernels}
     assert 5120 * 8 < costs["portable.top_keys"].shared_bytes <= 48 * 1024
+
+
+@pytest.mark.parametrize("biased", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_the_portable_kernels_widest_tile_fits_on_hopper(biased):
+    bias, cache = meta(64, 8192), fm.Cache(meta(64, 64, 576), latent_dim=512, rope_dim=64)
+    mod = (lambda score, request, head, q, key: score + bias[head, key]) if biased else None
+    chosen = fm.select(step(), meta(40, 2048, dtype=torch.int32))
+    lowered = fm.mla(0.1, backend="triton", score_mod=mod).lower(meta(40, 64, 576), cache, chosen)
+    cost = lowered.compile(target="sm_90").kernels[0]
+    assert cost.kernel == "portable.sparse_decode" and not cost.spills_in_loop
+    assert cost.shared_bytes <= TARGETS["sm_90"].shared_bytes
 
 
 def on_hopper(cache):

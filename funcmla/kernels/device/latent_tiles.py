@@ -26,7 +26,9 @@ class Widths:
     streamed: bool  # the queries are too wide to hold, and are read again for each tile
     format: int
     packing: Packing | None
-    opaque: bool  # see `_opaque`
+    # Hide that latents were loaded as bytes, or they get a layout that NVIDIA's transposing load
+    # from shared memory cannot fill.
+    opaque: bool
 
 
 class KeyTile(NamedTuple):
@@ -72,11 +74,8 @@ def _load_keys(
 
 
 @triton.jit
-def _opaque(values):
-    """Returns 16-bit values, such that the compiler cannot tell that they were loaded as bytes.
-
-    If it can, it gives them a layout that NVIDIA's transposing load from shared memory cannot fill.
-    """
+def opaque(values):
+    """Returns 16-bit values, such that NVIDIA's compiler cannot tell how they were made."""
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, 2)
 
 
@@ -102,7 +101,7 @@ def score_tile(
     """
     latent = _load_keys(tile, first_column, dtype, WIDTHS.columns, False, WIDTHS)
     if WIDTHS.opaque:
-        latent = _opaque(latent)
+        latent = opaque(latent)
     scores = tl.zeros([ROWS, latent.shape[0]], tl.float32)
     if WIDTHS.streamed:
         scores = _streamed_scores(scores, queries[0], tile, False, WIDTHS)

@@ -12,7 +12,13 @@ from funcmla.kernels.decode_call import Decode, launch_split
 from funcmla.kernels.device.decode_work import walking
 from funcmla.kernels.device.dependent_launch import let_next_kernel_start
 from funcmla.kernels.device.formats import PLAIN, load_scale
-from funcmla.kernels.device.latent_tiles import KeyTile, load_queries, score_tile, store_piece
+from funcmla.kernels.device.latent_tiles import (
+    KeyTile,
+    load_queries,
+    opaque,
+    score_tile,
+    store_piece,
+)
 from funcmla.kernels.device.mods import Rows, mask_of, remaining_scale, rescored, weigh
 from funcmla.kernels.device.requests import load_page
 from funcmla.kernels.device.rows import offsets
@@ -56,15 +62,15 @@ def sparse_decode(
     q_latent, q_rope, pages, cache_scale, requests, table, split, out, lse, scale, scratch,
     LATENT: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, WIDTHS: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, STEP: tl.constexpr, EARLY: tl.constexpr,
-    MODS: tl.constexpr,
+    BRANCHES: tl.constexpr, MODS: tl.constexpr,
 ):  # fmt: skip
     """Unless `STEP` is 0, the rows lie that far apart, from one page to the next too.
 
-    Only two tiles of keys fit beside 64 rows of queries, and Triton would load the next one after
-    this one's products. So those stand in branches, which it schedules last. Each has its own,
-    since chained products are not divided between warp groups.
+    Only two tiles of keys fit beside 64 rows of queries, and Triton would start loading the next
+    after this one's products. With `BRANCHES`, the products are inside `if`s, which it schedules
+    last. Their conditions are always true, but differ, or the two would be merged: Triton does not
+    divide a chain of products between warp groups.
     """
-    BRANCHES: tl.constexpr = ROWS > 32 and MODS.mask is None
     STAGES: tl.constexpr = 2 if BRANCHES else None
     dtype: tl.constexpr = q_latent.base.dtype.element_ty
     stored_scale = 1.0 if WIDTHS.format == PLAIN else load_scale(cache_scale)
@@ -115,8 +121,10 @@ def sparse_decode(
                         scores = rescored(requests, scores, scale, queries, key, MODS)
                         scores = tl.where(seen, scores, -float("inf"))
                         weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
-                        sums *= shrink[:, None]
-                        sums = tl.dot(weights.to(dtype), latent, sums, input_precision="ieee")
+                        weights, sums = weights.to(dtype), sums * shrink[:, None]
+                        if BRANCHES:  # or Triton 3.9 would compute them again in a second layout
+                            weights = opaque(weights)
+                        sums = tl.dot(weights, latent, sums, input_precision="ieee")
 
             top *= remaining_scale(scale, MODS)
             norm, row_lse = softmax_end(top, total)
@@ -137,6 +145,8 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
     even = rows.strides[0] == page_size * rows.strides[1] and rows.strides[1] < 2**31
     constants = {"STEP": rows.strides[1] if even else 0, "EARLY": target.capability >= 90}
     decode = tiled(sparse_decode, target, call, constants)
+    # A mask's own loads might not fit in shared memory with the branches' weights.
+    decode.arguments["BRANCHES"] = decode.arguments["ROWS"] > 32 and call.mods.mask is None
     dtype, device = torch.int32 if pages * page_size < 2**31 else torch.int64, rows.base.device
     scratch = call.empty(math.prod(decode.grid) * 2 * LOOKED_UP, dtype=dtype, device=device)
     decode.arguments["scratch"] = dense(scratch)

@@ -22,9 +22,8 @@ from funcmla.kernels.device.shared_words import shared_array
 
 STEP = tl.constexpr(4096)  # entries that are ranked at once
 SAMPLES = tl.constexpr(1024)  # the same, of a sample
-SHORT_ROW = 32768  # one program lists so many scores sooner than several can join their lists
-MOST_PARTS = 16
-PARTS, _SHORT_ROW = tl.constexpr(MOST_PARTS), tl.constexpr(SHORT_ROW)
+SHORT_ROW = tl.constexpr(32768)  # one program lists this sooner than several can join their lists
+MOST_PARTS = tl.constexpr(16)
 
 
 @triton.jit
@@ -106,15 +105,18 @@ def _list_part(row, most, count, parts, k, candidates, room, counters, THREADS: 
 
 @triton.jit
 def _join_parts(counts, lists, joined, room):
-    """Moves all parts' candidates into one list, if they fit, and returns their number."""
+    """Moves all parts' candidates into one list, if they fit, and returns their number.
+
+    `joined` may be the first part's list: the others' entries lie past its room.
+    """
     ends, found = (), 0
-    for part in tl.static_range(PARTS):
+    for part in tl.static_range(MOST_PARTS):
         found += tl.load(counts + part, part < tl.num_programs(1), 0)
         ends += (found,)
     for first in range(0, tl.where(found <= room, found, 0), STEP):
         place = first + tl.arange(0, STEP)
         index = place
-        for part in tl.static_range(1, PARTS):
+        for part in tl.static_range(1, MOST_PARTS):
             start = ends[part - 1]
             index = tl.where(place >= start, place + (part * room - start), index)
         copy_candidates(lists, index, joined, place, place < found)
@@ -127,7 +129,7 @@ def top_keys(
     space, extents, most, room, requests, k, positions, scores,
     THREADS: tl.constexpr, PTX: tl.constexpr, SHARED_ROOM: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """Each row of `space` holds `most` scores, their sample, 16 counts, and a list for each part.
+    """Each row of `space` holds `most` scores, their sample, the parts' counts, and their lists.
 
     Each of a row's programs lists the candidates in one part. The last to finish does the rest.
     Unless `SHARED_ROOM` is 0, it equals `room`, and a program works on a list in shared memory.
@@ -135,7 +137,7 @@ def top_keys(
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row, extent = space.base + token * space.strides[0], extents + 3 * token
     counts = (row + most + most // SAMPLE_GAP).to(tl.pointer_type(tl.int32))
-    lists = (counts + 16).to(tl.pointer_type(tl.int64))
+    lists = (counts + MOST_PARTS).to(tl.pointer_type(tl.int64))
     counters = shared_array(COUNTERS) if PTX else None
     own = shared_array(2 * SHARED_ROOM + 2) if SHARED_ROOM else lists + part * room
     joined = own if SHARED_ROOM else lists
@@ -143,7 +145,7 @@ def top_keys(
         wait_for_previous_kernel()
     count, first_key = clamp(tl.load(extent), 0, most), tl.load(extent + 1)
     listed, last, found = count > tl.maximum(STEP, 2 * k), part == 0, count
-    parts = tl.where(count > _SHORT_ROW, tl.num_programs(1), 1)
+    parts = tl.where(count > SHORT_ROW, tl.num_programs(1), 1)
     if listed & (part < parts):
         found = _list_part(row, most, count, parts, k, own, room, counters, THREADS)
         tl.debug_barrier()
