@@ -23,7 +23,7 @@ from funcmla.kernels.device.shared_words import shared_array
 STEP = tl.constexpr(4096)  # entries that are ranked at once
 SAMPLES = tl.constexpr(1024)  # the same, of a sample
 SHORT_ROW = tl.constexpr(32768)  # one program lists this sooner than several can join their lists
-MOST_PARTS = tl.constexpr(16)
+MOST_PARTS = tl.constexpr(16)  # a multiple of 16, so that the parts' counts keep rows aligned
 
 
 @triton.jit
