@@ -42,19 +42,14 @@ def copy_candidates(source, index, target, place, mask):
 
 
 @triton.jit
-def append_reaching(at, score, column, floor, unused):
-    """Stores the scores that reach the floor, and returns each one's next free address.
-
-    In shared memory the others go to the address `unused`, as predicated stores would wait for one
-    another. The comparison is made anew there, or the compiler would spill the earlier ones.
-    """
+def append_reaching(at, score, column, floor):
+    """Stores the scores that reach the floor, and returns each one's next free address."""
     if at.dtype.is_ptr():
         entry = column.to(tl.int64) << 32 | score.to(tl.uint32, bitcast=True).to(tl.int64)
         tl.store(at, entry, score >= floor)
         return at + (score >= floor).to(tl.int32)
-    else:
-        code: tl.constexpr = """{ .reg .pred p; .reg .b32 to, step; setp.ge.f32 p, $2, $4;
-            selp.b32 to, $1, $5, p; st.shared.v2.b32 [to], {$2, $3};
-            selp.b32 step, 8, 0, p; add.s32 $0, $1, step; }"""
-        operands = [at, score, column, floor, unused]
-        return tl.inline_asm_elementwise(code, "=r,r,f,r,f,r", operands, tl.int32, False, 1)
+    else:  # it compares again, or the compiler would spill the flags that were counted earlier
+        code: tl.constexpr = """{ .reg .pred p; .reg .b32 step; setp.ge.f32 p, $2, $4;
+            @p st.shared.v2.b32 [$1], {$2, $3}; selp.b32 step, 8, 0, p; add.s32 $0, $1, step; }"""
+        operands = [at, score, column, floor]
+        return tl.inline_asm_elementwise(code, "=r,r,f,r,f", operands, tl.int32, False, 1)

@@ -3,6 +3,9 @@
 The line is as in `decode_work`, but an item is one token's list against `lanes` blocks of its
 heads. All items are as long, so the host has cut the shares, and a program finds its own by
 division. A piece's `request` is its token, and its keys are entries of the list.
+
+A share that begins inside an item takes that piece last. All programs then go through their lists
+in step, and as the indexer's lists ascend, they read the same keys at the same time, from the L2.
 """
 
 from typing import Any, NamedTuple
@@ -33,7 +36,9 @@ class Owner(NamedTuple):
 @triton.jit
 def begin_lists(split, lane):
     share, total, span, _ = split.even
-    at, zero = tl.program_id(1).to(split.line_limit.dtype) * share, lane * 0
+    begin, zero = tl.program_id(1).to(split.line_limit.dtype) * share, lane * 0
+    first_item = ceil_div(begin, span) * span
+    at = tl.where(first_item < tl.minimum(begin + share, total), first_item, begin)
     return Walk(at, zero, zero, lane, share, total, span)
 
 
@@ -77,7 +82,9 @@ def next_list(walk, requests, split, ROWS: tl.constexpr, KEYS: tl.constexpr):
 
     entries = Sight(k * 0, k * 0, k * 0, tl.minimum(last_tile * KEYS, k))
     piece = Piece(token, first_row, rows, first_tile * KEYS, count, slot, entries)
-    at = tile_zero + walk.padded
+    at, begin = tile_zero + walk.padded, end - walk.share
+    at = tl.where((at >= tl.minimum(end, walk.total)) & (begin % walk.padded > 0), begin, at)
+    at = tl.where(first_tile > 0, end, at)
     after = Walk(at, walk.request, walk.group, walk.lane, walk.share, walk.total, walk.padded)
     return piece, after
 

@@ -99,7 +99,7 @@ def _list_part(row, most, count, parts, k, candidates, room, counters, THREADS: 
         found += tl.sum(in_run, 0)
         if found <= room:
             for i in tl.static_range(8):
-                at = append_reaching(at, runs[i], start + i, floors, entry_at(candidates, room))
+                at = append_reaching(at, runs[i], start + i, floors)
     return found
 
 
@@ -139,7 +139,7 @@ def top_keys(
     counts = (row + most + most // SAMPLE_GAP).to(tl.pointer_type(tl.int32))
     lists = (counts + MOST_PARTS).to(tl.pointer_type(tl.int64))
     counters = shared_array(COUNTERS) if PTX else None
-    own = shared_array(2 * SHARED_ROOM + 2) if SHARED_ROOM else lists + part * room
+    own = shared_array(2 * SHARED_ROOM) if SHARED_ROOM else lists + part * room
     joined = own if SHARED_ROOM else lists
     if EARLY:
         wait_for_previous_kernel()
