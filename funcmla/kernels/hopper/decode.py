@@ -11,6 +11,7 @@ three times that once keys are loading. So everything outside the loops is kept 
 import math
 from typing import Any
 
+import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -57,6 +58,9 @@ from funcmla.kernels.hopper.row_loader import (
 from funcmla.kernels.hopper.softmax import no_keys, settled, weigh
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
+
+# The loader's, for a selection. Later releases spill in the scoring loop unless it leaves more.
+LIST_REGISTERS = gl.constexpr(48 if triton.__version__.startswith("3.6.") else 40)
 
 
 @gluon.jit
@@ -278,7 +282,8 @@ def paged_decode(
         let_next_kernel_start()
         walk = begin_lists(split, gl.program_id(0))
     # The scoring group gets the registers that the loader leaves.
-    COPYING: gl.constexpr = 32 if PACKING is None and requests.selected is None else 48
+    PLAIN_ROWS: gl.constexpr = 32 if requests.selected is None else LIST_REGISTERS
+    COPYING: gl.constexpr = PLAIN_ROWS if PACKING is None else 48
     gl.warp_specialize(
         [
             (_score, (shared, buffers.listed, requests, split, lse, scale, ROPE, COPIED, MODS)),
