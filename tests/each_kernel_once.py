@@ -9,6 +9,8 @@ from funcmla.testing import Case, assert_equal_states
 from tests.layer.test_layer import TABLE, assert_close, make_params, normal, on_device
 from tests.layer.test_sparse_layer import SPARSE, caches
 
+FLOAT8 = torch.float8_e4m3fn
+
 
 def a_layers_step(device):
     """The layer's kernel, for attention and for an indexer, with padding."""
@@ -41,8 +43,12 @@ if __name__ == "__main__":
             routed = fm.route(fm.absorb(attend), fm.chunked(attend, 256), rule=lambda n, _: n < 9)
             state = fm.jit(routed, backend=backend)(q.cuda(), cache, batch, weights)
             assert_equal_states([x.cpu() for x in fm.merge(state, backend=backend)], exact)
-        for stored, page_size in [(torch.bfloat16, 1), (torch.float8_e4m3fn, 64)]:
-            case = Case((1, 3), (17, 700), heads=40, page_size=page_size, absorbed=True)
+        for stored, page_size, heads in [
+            (torch.bfloat16, 1, 40),
+            (FLOAT8, 64, 40),
+            (FLOAT8, 16, 4),
+        ]:
+            case = Case((1, 3), (17, 700), heads=heads, page_size=page_size, absorbed=True)
             values = case.values(torch.bfloat16)
             values = values._replace(sequences=[s.to(stored).bfloat16() for s in values.sequences])
             q, cache, batch, _ = case.inputs(values=values)
