@@ -55,11 +55,12 @@ if __name__ == "__main__":
             cache = replace(cache, pages=cache.pages.to(stored).cuda())
             state = fm.mla(case.scale, backend=backend)(q.cuda(), cache, batch)
             assert_equal_states([x.cpu() for x in state], case.expected(values))
-        # So few queries have their keys split.
-        case = Case((9,), (3000,), heads=2, page_size=64)
-        values = case.values(torch.bfloat16, "cuda")
-        state = fm.jit(fm.attention(case.scale), backend=backend)(*case.inputs(values=values))
-        assert_equal_states(state, case.expected(values))
+        # So few queries have their keys split: by the host, and then by a schedule.
+        for lengths in [((9,), (3000,)), ((9, 130), (3000, 200))]:
+            case = Case(*lengths, heads=2, page_size=64)
+            values = case.values(torch.bfloat16, "cuda")
+            state = fm.jit(fm.attention(case.scale), backend=backend)(*case.inputs(values=values))
+            assert_equal_states(state, case.expected(values))
         # The tables end where the sequences do, so a tile's spare lanes would read past them.
         case = Case((3, 200), (701, 330), heads=5, page_size=64)
         values = case.values(torch.bfloat16, "cuda")

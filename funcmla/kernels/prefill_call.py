@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from funcmla.kernels.arguments import Requests, dense
-from funcmla.kernels.device.prefill_work import Packed
+from funcmla.kernels.device.prefill_work import Packed, Results
+from funcmla.kernels.device.schedule import SIZE
 from funcmla.kernels.generated import PLAIN_ATTENTION, ModFunctions
 from funcmla.kernels.portable.mask_bits import with_stencil
 from funcmla.kernels.portable.mask_ranges import survey_blocks, with_spans
 from funcmla.kernels.portable.merge_parts import merge_parts
-from funcmla.kernels.prefill_parts import Parts, Work, parts_for
+from funcmla.kernels.portable.schedule import schedule_blocks
+from funcmla.kernels.prefill_parts import MOST_WAVES, Parts, Work, parts_for
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import padded
@@ -42,28 +44,23 @@ class Prefill(NamedTuple):
     empty: Callable[..., Tensor] = torch.empty  # a replay repeats only the allocations made with it
 
 
-def _results(call: Prefill) -> dict[str, Any]:
-    """Returns the arguments by which a kernel ends the call.
+def _results(call: Prefill, parts: int) -> Results:
+    """Returns where a kernel ends the call, with room for the parts' states if there are several.
 
     Whether a state comes in, and whether it stays in float32, are decided at run time: one
     compiled kernel serves a prompt of one chunk and of many.
     """
     stays_wide, device = call.out.dtype == torch.float32, call.out.device
+    floats = partial(call.empty, dtype=torch.float32, device=device)
     if stays_wide:
         assert call.carry is None or call.carry is call.out
         out, wide = call.empty(0, dtype=call.value.dtype, device=device), call.out
-    elif call.carry is None:
-        out, wide = call.out, call.empty(0, dtype=torch.float32, device=device)
     else:
-        out, wide = call.out, call.carry
-    return {
-        "out": dense(out),
-        "wide": dense(wide),
-        "lse": call.lse,
-        "resumes": int(call.carry is not None),
-        "stays_wide": int(stays_wide),
-        "VALUE": call.value.shape[2],
-    }
+        out, wide = call.out, floats(0) if call.carry is None else call.carry
+    rows = parts * call.requests.tokens * call.requests.heads if parts > 1 else 0
+    states = dense(floats(rows, call.value.shape[2])), floats(rows)
+    flags = int(call.carry is not None), int(stays_wide)
+    return Results(dense(out), dense(wide), call.lse, *flags, *states)
 
 
 def _packed(call: Prefill, parts: Parts) -> Packed:
@@ -72,26 +69,45 @@ def _packed(call: Prefill, parts: Parts) -> Packed:
     fitting = min(requests.heads, KEYS_IN_L2 // max(keys // max(requests.size, 1) * key_bytes, 1))
     band = next((n for n in range(fitting, 1, -1) if requests.heads % n == 0), 1)
     sharing = requests.heads // groups, requests.heads // call.k_rope.shape[1]
-    return Packed(call.key_start, keys, band, *sharing, *parts)
+    schedule = call.empty(SIZE.value, dtype=torch.int32, device=call.out.device)
+    return Packed(call.key_start, keys, band, *sharing, *parts, schedule)
 
 
-def _merging(target: Target, call: Prefill, parts: int, results: dict[str, Any]) -> Launch:
-    """Returns the launch that merges the parts' states, with room for them. One part needs none."""
-    rows = call.requests.tokens * call.requests.heads if parts > 1 else 0
-    width, early = call.value.shape[2], target.capability >= 90
-    empty = partial(call.empty, dtype=torch.float32, device=call.out.device)
-    columns = padded(max(width, 1))
+def _scheduling(target: Target, call: Prefill, packed: Packed, rows: int, counts: bool) -> Launch:
     arguments = {
-        "part_outs": dense(empty(parts * rows, width)),
-        "part_lses": empty(parts * rows),
-        "parts": parts,
+        "schedule": packed.schedule,
+        "wanted": packed.scheduled,
+        "query_start": call.requests.query_start,
+        "key_start": packed.key_start,
+        "size": call.requests.size,
+        "tokens": call.requests.tokens,
+        "heads": call.requests.heads,
+        "keys": packed.keys,
+        "most_parts": packed.parts,
         "rows": rows,
+        "cores": target.cores,
+        "EARLY": counts,
+    }
+    return Launch(schedule_blocks, (packed.scheduled | counts, 1), arguments, {"num_warps": 4})
+
+
+def _merging(target: Target, call: Prefill, packed: Packed, results: Results) -> Launch:
+    rows, width = call.requests.tokens * call.requests.heads, call.value.shape[2]
+    columns, early = padded(max(width, 1)), target.capability >= 90
+    arguments = {
+        "results": results,
+        "most_parts": packed.parts,
+        "scheduled": packed.scheduled,
+        "schedule": packed.schedule,
+        "rows": rows,
+        "heads": call.requests.heads,
+        "VALUE": width,
         "ROWS": (each := max(1024 // columns, 1)),
         "COLUMNS": columns,
         "EARLY": early,
     }
     options = {"num_warps": 4, "num_stages": 1} | ({"launch_pdl": True} if early else {})
-    return Launch(merge_parts, (-(-rows // each), 1), arguments | results, options)
+    return Launch(merge_parts, (min(-(-rows // each), 8 * target.cores), 1), arguments, options)
 
 
 def launch_parts(
@@ -100,12 +116,15 @@ def launch_parts(
     call: Prefill,
     rows: int,
     start: Callable[[int, dict[str, Any]], None],
+    *,
+    counts: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Runs a prefill kernel with blocks of `rows`, and merges the parts if it cut the keys.
 
-    `start` launches the kernel, given the count of blocks and parts, and the shared arguments.
+    `start` launches the kernel, given the most jobs that it can have, and the shared arguments.
+    A kernel that `counts` draws them from the schedule's counter, and is launched as a dependent.
     """
-    requests, keys, results = call.requests, len(call.value), _results(call)
+    requests, keys = call.requests, len(call.value)
     causal = bool(requests.causal)
     work = Work(requests.size, requests.tokens, requests.heads, keys, call.most_keys, causal)
     # A stencil numbers a block's keys from its first, which a part would not.
@@ -117,15 +136,17 @@ def launch_parts(
     if call.stencil:
         longest = call.most_keys or keys
         requests = with_stencil(launch, requests, packed, call.mods, slots, rows, longest)
+    results, blocks = _results(call, parts), slots * requests.heads
     inputs = {"requests": requests, "packed": packed, "scale": call.scale, "MODS": call.mods}
-    blocks, merging = slots * requests.heads * parts, _merging(target, call, parts, results)
-    if parts == 1:
-        # Its empty grid only loads the kernel, so that no later length compiles it. That may fail,
-        # and so comes before the carry is overwritten.
-        launch(merging)
-        start(blocks, inputs | results)
-    else:
-        states = {"wide": merging.arguments["part_outs"], "lse": merging.arguments["part_lses"]}
-        start(blocks, inputs | results | states | {"resumes": 0, "stays_wide": 1})
+    merging = _merging(target, call, packed, results)
+    # An empty grid only loads a kernel, so that no later length compiles it. That may fail, and so
+    # comes before the carry is overwritten.
+    launch(merging._replace(grid=(0, 0)))
+    launch(_scheduling(target, call, packed, rows, counts))
+    jobs = blocks * parts
+    if packed.scheduled:
+        jobs = min(jobs, blocks + MOST_WAVES * target.cores)
+    start(jobs, inputs | {"results": results, "VALUE": call.value.shape[2]})
+    if parts > 1:
         launch(merging)
     return call.out, call.lse

@@ -1,12 +1,14 @@
 """Into how many parts prefill cuts each block's keys, when its blocks alone would leave cores idle.
 
 Times are counted in keys: one is what a core takes to attend a block of queries to one key.
+Contexts that may differ in length are left to `schedule_blocks`, which sees the lengths.
 """
 
 from typing import NamedTuple
 
 MOST_WAVES = 6  # of parts over the cores, which bounds the memory of the partial states
 MOST_PARTS = 64
+MOST_SCHEDULED = 31  # requests: with the padding, one for each thread of a warp
 START_UP = 250  # loading a part's queries and storing its result
 MERGING, EACH_STATE = 300, 3  # the kernel that merges, and each part's state that it reads
 SATURATING = 0.75  # this share of the cores reads keys as fast as memory gives them
@@ -26,6 +28,7 @@ class Work(NamedTuple):
 class Parts(NamedTuple):
     most: int
     least: int = 0  # keys to a part, so that a short request leaves some of its parts empty
+    scheduled: int = 0  # 1 if the device orders the requests, and cuts each into up to `most`
 
 
 def parts_for(work: Work, rows: int, cores: int) -> Parts:
@@ -33,11 +36,15 @@ def parts_for(work: Work, rows: int, cores: int) -> Parts:
     requests = max(work.requests, 1)
     tokens, keys = -(-work.tokens // requests), work.keys / requests
     blocks = requests * -(-tokens // rows) * work.heads
-    if not 0 < 2 * blocks <= MOST_WAVES * cores:
-        return Parts(1)
     longest = work.longest or min(SKEW * keys, work.keys)
     mean = max(keys - tokens / 2, keys / 2) if work.causal else keys
     is_even, is_prompt, each_core = longest == keys, mean < 0.75 * keys, blocks * mean / cores
+    if not (is_even or is_prompt) and requests <= MOST_SCHEDULED and work.keys > 4 * START_UP:
+        rows_in_all = max(work.tokens * work.heads, 1)
+        most = min(most_rows(rows_in_all, cores) // rows_in_all, work.keys // START_UP)
+        return Parts(max(most, 1), scheduled=1)
+    if not 0 < 2 * blocks <= MOST_WAVES * cores:
+        return Parts(1)
     reading = work.heads * work.keys / (SATURATING * cores)
     states = work.tokens * work.heads / rows
 

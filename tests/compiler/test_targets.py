@@ -75,7 +75,7 @@ def test_every_portable_kernel_fits_and_uses_the_matrix_units(name, heads):
 
     costs = build(launches_of_a_step(TARGETS[name], heads), TARGETS[name])
     print(*costs, sep="\n")
-    assert len({cost.kernel for cost in costs}) == 10
+    assert len({cost.kernel for cost in costs}) == 11
     for cost in costs:
         assert cost.shared_bytes <= TARGETS[name].shared_bytes, cost
         if cost.kernel in ("portable.paged_decode", "portable.ragged_prefill"):

@@ -17,6 +17,7 @@ from funcmla.kernels.device.requests import (
     visible_keys,
 )
 from funcmla.kernels.device.rows import within
+from funcmla.kernels.device.schedule import scheduled_job
 from funcmla.kernels.device.softmax import merge_pair
 
 
@@ -30,6 +31,20 @@ class Packed(NamedTuple):
     rope_heads: Any
     parts: Any  # into which each block's keys are cut; each writes a state of its own
     least: Any  # keys to a part, so that short blocks leave some parts empty
+    scheduled: Any  # if not 0, `schedule` gives the order, and each request's own count of parts
+    schedule: Any
+
+
+class Results(NamedTuple):
+    """Where a call ends. Each is `[tokens, heads, ...]`, and the parts' have `[parts]` before."""
+
+    out: Any
+    wide: Any  # in float32: the state that is carried in, and the result if it stays wide
+    lse: Any
+    resumes: Any
+    stays_wide: Any
+    part_outs: Any
+    part_lses: Any
 
 
 class Block(NamedTuple):
@@ -45,24 +60,37 @@ class Block(NamedTuple):
     sight: Any
     clear_from: Any  # a mask hides nothing from this key up to `clear_to`
     clear_to: Any
-    part: Any
+    part: Any  # -1: all of the keys
 
 
 @triton.jit
-def find_block(requests, packed, number, probes, ROWS: tl.constexpr, KEYS: tl.constexpr):
-    """Returns the block of queries, and the part of its keys, that is `number`-th in the work.
+def _job_in_bands(packed, number, slots):
+    """Returns what `scheduled_job` does, for a call without a schedule.
 
     Blocks go a band of heads at a time, and within a band from the last query, which sees most
     keys. The last slot can hold only padding, so it goes after the others.
     """
-    slots, part = ceil_div(requests.tokens, ROWS) + requests.size, number * 0
+    part = number * 0
     if packed.parts > 1:
         number, part = number // packed.parts, number % packed.parts
     band, rest = number // (slots * packed.band), number % (slots * packed.band)
     head, slot = band * packed.band + rest % packed.band, slots - 2 - rest // packed.band
-    block = block_in_slot(requests, packed, tl.where(slot < 0, slots - 1, slot), head, probes, ROWS)
-    if packed.parts > 1:
-        size = tl.maximum(ceil_div(block.seen_by_any, packed.parts), packed.least)
+    return tl.where(slot < 0, slots - 1, slot), head, part, packed.parts
+
+
+@triton.jit
+def find_block(requests, packed, number, probes, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """Returns the block of queries, and the part of its keys, that is `number`-th in the work."""
+    slots = ceil_div(requests.tokens, ROWS) + requests.size
+    if packed.scheduled:
+        slot, head, part, parts = scheduled_job(
+            packed.schedule, requests, number, probes, slots, ROWS
+        )
+    else:
+        slot, head, part, parts = _job_in_bands(packed, number, slots)
+    block = block_in_slot(requests, packed, slot, head, probes, ROWS)
+    if parts > 1:
+        size = tl.maximum(ceil_div(block.seen_by_any, parts), packed.least)
         block = _part_of(block, part, ceil_div(size, KEYS) * KEYS)
     return block
 
@@ -105,8 +133,9 @@ def block_in_slot(requests, packed, slot, head, probes, ROWS: tl.constexpr):
         visible_keys(requests, sight, first),
         visible_keys(requests, sight, first + rows - 1),
     )
+    whole = slot * 0 - 1
     return Block(
-        request, head, first, rows, key_base, fewest, most, sight, clear_from, clear_to, keys * 0
+        request, head, first, rows, key_base, fewest, most, sight, clear_from, clear_to, whole
     )
 
 
@@ -123,22 +152,31 @@ def clear_tiles(block, KEYS: tl.constexpr, MODS: tl.constexpr):
 @triton.jit
 def first_row(requests, block):
     """Returns where the block's first result goes, among `[parts, tokens, heads]`."""
-    token = block.part * requests.tokens + block.first_token
+    token = tl.maximum(block.part, 0) * requests.tokens + block.first_token
     return token.to(tl.int64) * requests.heads + block.head
 
 
 @triton.jit
-def has_work(requests, packed, block, results, index):
+def ending(results, block):
+    """Returns the block's own `wide`, `lse`, `resumes` and `stays_wide`, as pointers and flags."""
+    wide, lse = results.wide.base, results.lse
+    if block.part >= 0:
+        wide, lse = results.part_outs.base, results.part_lses
+    resumes = (block.part < 0) & (results.resumes != 0)
+    return wide, lse, resumes, (block.part >= 0) | (results.stays_wide != 0)
+
+
+@triton.jit
+def has_work(requests, block, results, index):
     """Returns whether a block must be attended. `index` is an arange as long as a block.
 
     A block that sees no key of this chunk leaves a carried state as it is, if that stays wide. A
     part without keys needs only its LSEs, which are written here.
     """
-    _, _, lse, resumes, stays_wide = results
-    if (block.seen_by_any == 0) & (packed.parts > 1):
-        at = lse + first_row(requests, block) + index * requests.heads
+    if (block.seen_by_any == 0) & (block.part >= 0):
+        at = results.part_lses + first_row(requests, block) + index * requests.heads
         tl.store(at, -float("inf"), index < block.rows)
-    must_write = ((resumes == 0) | (stays_wide == 0)) & (packed.parts == 1)
+    must_write = ((results.resumes == 0) | (results.stays_wide == 0)) & (block.part < 0)
     return (block.rows > 0) & ((block.seen_by_any > 0) | must_write)
 
 
@@ -148,7 +186,7 @@ def finish_rows(sums, norm, row_lse, wide, lse, row, live, columns, resumes, VAL
     result = sums * norm[:, None]
     if resumes:
         carried_lse = tl.load(lse + row, live, -float("inf"))
-        at = wide.base + row[:, None] * VALUE + columns[None, :]
+        at = wide + row[:, None] * VALUE + columns[None, :]
         carried = tl.load(at, within(carried_lse > -float("inf"), columns, VALUE), 0.0)
         result, row_lse = merge_pair(carried, carried_lse, result, row_lse)
     return result, row_lse

@@ -25,7 +25,7 @@ from funcmla.kernels.device.mods import (
     rescored,
     stencil_bits,
 )
-from funcmla.kernels.device.prefill_work import clear_tiles, finish_rows, first_row
+from funcmla.kernels.device.prefill_work import clear_tiles, ending, finish_rows, first_row
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.hopper.barriers import signal, wait_for
 from funcmla.kernels.hopper.copies import prefetch_integers, store_sums
@@ -35,7 +35,6 @@ from funcmla.kernels.hopper.prefill_loader import (
     STAGES,
     allocate,
     announced,
-    clear_counter,
     draw_blocks,
     load,
 )
@@ -206,7 +205,7 @@ def _attend_block(
 @gluon.jit
 def _store(state, requests, block, results, VALUE: gl.constexpr, GROUP: gl.constexpr):
     sums, norm, row_lse = state
-    out, wide, lse, resumes, stays_wide = results
+    wide, lse, resumes, stays_wide = ending(results, block)
     first = first_row(requests, block) + GROUP * 64 * requests.heads
     rows, index = block.rows - GROUP * 64, gl.arange(0, 64, each_row(sums.type.layout))
     row, live = first + index * requests.heads, index < rows
@@ -216,9 +215,9 @@ def _store(state, requests, block, results, VALUE: gl.constexpr, GROUP: gl.const
     )
     gl.store(lse + row, row_lse, live)
     if stays_wide:
-        store_sums(wide.base, first, requests.heads, rows, result, 0, VALUE)
+        store_sums(wide, first, requests.heads, rows, result, 0, VALUE)
     else:
-        store_sums(out.base, first, requests.heads, rows, result, 0, VALUE)
+        store_sums(results.out.base, first, requests.heads, rows, result, 0, VALUE)
 
 
 @gluon.jit
@@ -238,8 +237,7 @@ def _attend(
 
 @gluon.jit
 def ragged_prefill(
-    q_content, q_rope, k_content, k_rope, value, requests, packed, counter, blocks, out, wide, lse,
-    resumes, stays_wide, scale,
+    q_content, q_rope, k_content, k_rope, value, requests, packed, blocks, results, scale,
     CONTENT: gl.constexpr, VALUE: gl.constexpr, BLOCKS: gl.constexpr, KEYS: gl.constexpr,
     MODS: gl.constexpr,
 ):  # fmt: skip
@@ -247,13 +245,12 @@ def ragged_prefill(
     prefetch_integers(packed.key_start, requests.size + 1)
     shared = allocate(value.dtype, BLOCKS, KEYS, value.block_shape[4])
     fence_async_shared()
-    results = out, wide, lse, resumes, stays_wide
     gl.warp_specialize(
         [
             (_attend, (shared, requests, results, scale, VALUE, gl.constexpr(0), MODS)),
             (_attend, (shared, requests, results, scale, VALUE, gl.constexpr(1), MODS)),
             (load, (shared, (q_content, q_rope), (k_content, k_rope), value, packed, CONTENT)),
-            (draw_blocks, (shared, requests, packed, counter, blocks, results)),
+            (draw_blocks, (shared, requests, packed, blocks, results)),
         ],
         [4, 1, 1],
         [240, 24, 24],
@@ -286,9 +283,7 @@ def refusal(call: Prefill) -> str | None:
 
 def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Tensor]:
     blocks, columns, keys = _shape(call)
-    counter = call.empty(1, dtype=torch.int32, device=call.out.device)
     arguments = {
-        "counter": counter,
         "q_content": describe(call.q_content, 0, 64, 64),
         "q_rope": describe(call.q_rope, 0, 64, 64),
         "k_content": describe(call.k_content, 0, keys, 64),
@@ -300,10 +295,9 @@ def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Ten
     }
 
     def start(count: int, shared: dict[str, Any]) -> None:
-        launch(Launch(clear_counter, (1, 1), {"counter": counter}, {"num_warps": 1}))
-        # The first blocks need no counter, so the kernel does not wait for it to be cleared.
+        # Unless there is a schedule, the first blocks do not wait for the counter to be zeroed.
         options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
         grid = min(count, target.cores), 1
         launch(Launch(ragged_prefill, grid, arguments | shared | {"blocks": count}, options))
 
-    return launch_parts(launch, target, call, 128, start)
+    return launch_parts(launch, target, call, 128, start, counts=True)

@@ -10,9 +10,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from funcmla.kernels.device.dependent_launch import let_next_kernel_start, wait_for_previous_kernel
+from funcmla.kernels.device.dependent_launch import wait_for_previous_kernel
 from funcmla.kernels.device.prefill_work import Block, find_block, has_work
 from funcmla.kernels.device.requests import Sight, ceil_div, clamp
+from funcmla.kernels.device.schedule import TOTAL
 from funcmla.kernels.hopper.barriers import barriers, signal, wait_for, wait_until_free
 from funcmla.kernels.hopper.descriptors import load_tile
 from funcmla.kernels.hopper.layouts import TILE, threads
@@ -57,12 +58,6 @@ def allocate(dtype: gl.constexpr, BLOCKS: gl.constexpr, KEYS: gl.constexpr, COLU
 
 
 @gluon.jit
-def clear_counter(counter):
-    let_next_kernel_start()
-    gl.store(counter, 0)
-
-
-@gluon.jit
 def _announce(shared, n, block, tiles):
     fields = (tiles, block.request, block.head, block.first_token, block.rows, block.key_base)
     fields += (block.seen_by_all, block.seen_by_any, block.sight.shift, block.sight.origin)
@@ -79,18 +74,21 @@ def announced(shared, n):
 
 
 @gluon.jit
-def draw_blocks(shared, requests, packed, counter, blocks, results):
+def draw_blocks(shared, requests, packed, blocks, results):
     KEYS: gl.constexpr = shared.key_tiles.shape[1]
     number, n = gl.program_id(0), 0
+    if packed.scheduled:
+        wait_for_previous_kernel()
+        blocks = gl.minimum(gl.load(packed.schedule + TOTAL), blocks)
     while number < blocks:
         block = find_block(requests, packed, number, threads(), 128, KEYS)
-        if has_work(requests, packed, block, results, gl.arange(0, 128, threads().type.layout)):
+        if has_work(requests, block, results, gl.arange(0, 128, threads().type.layout)):
             # A block that sees no key takes one hidden tile, and so ends like any other.
             _announce(shared, n, block, gl.maximum(ceil_div(block.seen_by_any, KEYS), 1))
             wait_for(shared.wanted, n)
             n += 1
         wait_for_previous_kernel()
-        number = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+        number = gl.num_programs(0) + gl.atomic_add(packed.schedule, 1, sem="relaxed")
     write_note(shared.notes, n, ())
 
 

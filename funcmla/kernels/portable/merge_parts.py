@@ -6,23 +6,21 @@ import triton.language as tl
 from funcmla.kernels.device.dependent_launch import wait_for_previous_kernel
 from funcmla.kernels.device.prefill_work import finish_rows
 from funcmla.kernels.device.rows import store_rows, within
+from funcmla.kernels.device.schedule import parts_of_tokens
 from funcmla.kernels.device.softmax import FLOOR, LOG2_E, softmax_end
 
 AT_ONCE = tl.constexpr(8)  # parts: this kernel's time is mostly the latency of its loads
 
 
 @triton.jit
-def merge_parts(
-    part_outs, part_lses, parts, rows, out, wide, lse, resumes, stays_wide,
-    VALUE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
-    """Ends as prefill does. A part whose LSE is -inf may hold anything."""
-    row, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+def _merge_rows(results, row, parts, rows, VALUE: tl.constexpr, COLUMNS: tl.constexpr):
+    """Ends the rows that have several `parts` as prefill ends the others."""
+    ROWS: tl.constexpr = row.shape[0]
+    out, wide, lse, resumes, stays_wide, part_outs, part_lses = results
+    columns, live = tl.arange(0, COLUMNS), (row < rows) & (parts > 1)
     top, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
-    sums, live = tl.zeros([ROWS, COLUMNS], tl.float32), row < rows
-    if EARLY:
-        wait_for_previous_kernel()
-    for first in range(0, parts, AT_ONCE):
+    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first in range(0, tl.max(parts, 0), AT_ONCE):
         loaded, earlier = (), top
         for i in tl.static_range(AT_ONCE):
             source = (first + i) * rows + row
@@ -39,7 +37,7 @@ def merge_parts(
             total, sums = total + weight, sums + values * weight[:, None]
     norm, row_lse = softmax_end(top, total)
     result, row_lse = finish_rows(
-        sums, norm, row_lse, wide, lse, row, live, columns, resumes, VALUE
+        sums, norm, row_lse, wide.base, lse, row, live, columns, resumes, VALUE
     )
     tl.debug_barrier()  # several warps may hold one row, and all must have read its carried LSE
     tl.store(lse + row, row_lse, live)
@@ -47,3 +45,21 @@ def merge_parts(
         store_rows(wide.base, row, live, columns, result, VALUE)
     else:
         store_rows(out.base, row, live, columns, result, VALUE)
+
+
+@triton.jit
+def merge_parts(
+    results, most_parts, scheduled, schedule, rows, heads,
+    VALUE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """A part whose LSE is -inf may hold anything."""
+    if EARLY:
+        wait_for_previous_kernel()
+    for first in tl.range(
+        tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS, disable_licm=True
+    ):
+        row, parts = tl.arange(0, ROWS) + first, tl.full([ROWS], most_parts, tl.int32)
+        if scheduled:
+            parts = parts_of_tokens(schedule, row // heads)
+        if tl.max(parts, 0) > 1:
+            _merge_rows(results, row, parts, rows, VALUE, COLUMNS)

@@ -18,6 +18,7 @@ from funcmla.kernels.device.mods import (
 )
 from funcmla.kernels.device.prefill_work import (
     clear_tiles,
+    ending,
     find_block,
     finish_rows,
     first_row,
@@ -76,14 +77,13 @@ def _attend_tiles(
 
 @triton.jit
 def ragged_prefill(
-    q_content, q_rope, k_content, k_rope, value, requests, packed, out, wide, lse,
-    resumes, stays_wide, scale,
+    q_content, q_rope, k_content, k_rope, value, requests, packed, results, scale,
     CONTENT: tl.constexpr, ROPE: tl.constexpr, VALUE: tl.constexpr,
     CONTENT_COLUMNS: tl.constexpr, ROPE_COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, MODS: tl.constexpr,
 ):  # fmt: skip
     block = find_block(requests, packed, tl.program_id(0), tl.arange(0, 128), ROWS, KEYS)
-    if has_work(requests, packed, block, (out, wide, lse, resumes, stays_wide), tl.arange(0, ROWS)):
+    if has_work(requests, block, results, tl.arange(0, ROWS)):
         token, live = block.first_token + tl.arange(0, ROWS), tl.arange(0, ROWS) < block.rows
         head, tensors = block.head, (k_content, k_rope, value)
         query = (
@@ -114,6 +114,7 @@ def ragged_prefill(
         row = first_row(requests, block) + tl.arange(0, ROWS) * requests.heads
         columns = tl.arange(0, VALUE_COLUMNS)
         norm, row_lse = softmax_end(top * remaining_scale(scale, MODS), total)
+        wide, lse, resumes, stays_wide = ending(results, block)
         result, row_lse = finish_rows(
             sums, norm, row_lse, wide, lse, row, live, columns, resumes, VALUE
         )
@@ -121,9 +122,9 @@ def ragged_prefill(
         tl.debug_barrier()
         tl.store(lse + row, row_lse, live)
         if stays_wide:
-            store_rows(wide.base, row, live, columns, result, VALUE)
+            store_rows(wide, row, live, columns, result, VALUE)
         else:
-            store_rows(out.base, row, live, columns, result, VALUE)
+            store_rows(results.out.base, row, live, columns, result, VALUE)
 
 
 def _cheapest_split(content: int, rope: int) -> tuple[int, int]:
