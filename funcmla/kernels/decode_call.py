@@ -1,8 +1,8 @@
 """What the portable and the Hopper decode kernels are both given, and how they are launched."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,11 +61,15 @@ def _even_shares(items: int, tiles: int, parts: int) -> tuple[int, int, int]:
     return in_turn if in_turn <= share + SPLITTING.value else share, items * tiles, tiles
 
 
-@cache
-def _combine_options(target: Target) -> dict[str, int]:
-    options = {"num_warps": 4, "num_stages": 1}
+def _combining(target: Target, decode: dict[str, Any], grid: tuple[int, int]) -> Launch:
+    """Returns the launch of `combine` that follows a decode kernel with these arguments."""
+    narrow, early = decode.get("NARROW", False), target.capability >= 90
+    arguments = {name: decode[name] for name in ("split", "out", "lse", "LATENT")}
+    arguments |= {"cache_scale": decode["cache_scale"] if narrow else None, "NARROW": narrow}
     # With 64 registers, all of its programs start at once.
-    return options | {"launch_pdl": True, "maxnreg": 64} if target.capability >= 90 else options
+    dependent = {"launch_pdl": True, "maxnreg": 64} if early else {}
+    options = {"num_warps": 4, "num_stages": 1, **dependent}
+    return Launch(combine, grid, arguments | {"EARLY": early}, options)
 
 
 def launch_split(
@@ -73,15 +77,12 @@ def launch_split(
     target: Target,
     call: Decode,
     decode: Launch,
-    *,
-    narrow: bool | None = None,
-    other_tiles: Iterable[dict[str, int]] = (),
+    other_tiles: Sequence[dict[str, int]] = (),
 ) -> tuple[Tensor, Tensor]:
     """Adds the shared arguments to a decode kernel's own, runs it, and then `combine`.
 
     `decode.grid` is how many programs fit the GPU, and into how many each one's columns are cut.
-    A kernel that can leave its partial results in float16 says by `narrow` whether it should. It
-    does so only for bfloat16 queries, whose own rounding is coarser. `other_tiles` are loaded too,
+    Its argument `NARROW` says that it leaves float16 partial results. `other_tiles` are loaded too,
     so that no later length compiles them.
     """
     kernel, (programs, across), arguments, options = decode
@@ -100,9 +101,8 @@ def launch_split(
     lse = call.empty(tokens, heads, dtype=torch.float32, device=device)
     floats = parts * lanes * partial_floats(rows, latent)
     space = dense(call.empty(floats, dtype=torch.float32, device=device))
-    flag = int(narrow) if narrow is not None and call.q_latent.dtype == torch.bfloat16 else None
     results = {
-        "split": Split(lanes, line_limit, rows, space, flag, even),
+        "split": Split(lanes, line_limit, rows, space, even),
         "out": dense(out),
         "lse": lse,
         "LATENT": latent,
@@ -124,10 +124,9 @@ def launch_split(
     launch(Launch(kernel, (lanes * across, parts), arguments, options))
     for tile in other_tiles:
         launch(Launch(kernel, (0, 0), arguments | tile, options))
+        launch(_combining(target, arguments | tile, (0, 0)))
     if even is not None and even[0] % even[2] == 0:
         return out, lse  # no item was split
     helpers = min(2 * -(-min(rows, call.rows) // 8), 8)
-    options = _combine_options(target)
-    results["EARLY"] = "launch_pdl" in options
-    launch(Launch(combine, (lanes * helpers, parts), results, options))
+    launch(_combining(target, arguments, (lanes * helpers, parts)))
     return out, lse

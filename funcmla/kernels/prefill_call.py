@@ -73,10 +73,9 @@ def _packed(call: Prefill, parts: Parts) -> Packed:
     return Packed(call.key_start, keys, band, *sharing, *parts, schedule)
 
 
-def _scheduling(target: Target, call: Prefill, packed: Packed, rows: int, counts: bool) -> Launch:
+def _scheduling(target: Target, call: Prefill, packed: Packed, rows: int) -> Launch:
     arguments = {
         "schedule": packed.schedule,
-        "wanted": packed.scheduled,
         "query_start": call.requests.query_start,
         "key_start": packed.key_start,
         "size": call.requests.size,
@@ -86,9 +85,9 @@ def _scheduling(target: Target, call: Prefill, packed: Packed, rows: int, counts
         "most_parts": packed.parts,
         "rows": rows,
         "cores": target.cores,
-        "EARLY": counts,
+        "EARLY": target.capability >= 90,
     }
-    return Launch(schedule_blocks, (packed.scheduled | counts, 1), arguments, {"num_warps": 4})
+    return Launch(schedule_blocks, (packed.scheduled, 1), arguments, {"num_warps": 8})
 
 
 def _merging(target: Target, call: Prefill, packed: Packed, results: Results) -> Launch:
@@ -116,13 +115,10 @@ def launch_parts(
     call: Prefill,
     rows: int,
     start: Callable[[int, dict[str, Any]], None],
-    *,
-    counts: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Runs a prefill kernel with blocks of `rows`, and merges the parts if it cut the keys.
 
     `start` launches the kernel, given the most jobs that it can have, and the shared arguments.
-    A kernel that `counts` draws them from the schedule's counter, and is launched as a dependent.
     """
     requests, keys = call.requests, len(call.value)
     causal = bool(requests.causal)
@@ -142,7 +138,7 @@ def launch_parts(
     # An empty grid only loads a kernel, so that no later length compiles it. That may fail, and so
     # comes before the carry is overwritten.
     launch(merging._replace(grid=(0, 0)))
-    launch(_scheduling(target, call, packed, rows, counts))
+    launch(_scheduling(target, call, packed, rows))
     jobs = blocks * parts
     if packed.scheduled:
         jobs = min(jobs, blocks + MOST_WAVES * target.cores)

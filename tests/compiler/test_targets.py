@@ -132,7 +132,6 @@ def test_the_hopper_kernels_take_float8_and_pages_of_one(heads, stored, page_siz
 
 @pytest.mark.parametrize("stored", [torch.float16, thorough(torch.float8_e4m3fn)], ids=str)
 def test_the_hopper_kernels_take_float16_queries(stored):
-    # Their partial results are never narrow, so they compile to other code than bfloat16's.
     cache = fm.Cache(meta(64, 64, 576, dtype=stored), latent_dim=512, rope_dim=64)
     q, batch = meta(1, 64, 576, dtype=torch.float16), fm.host_batch([1], [1], [[0]])
     cost, _ = fm.mla(0.1).lower(q, cache, batch).compile(target="sm_90").kernels

@@ -187,7 +187,7 @@ def test_a_compiled_chunk_is_a_gather_a_product_and_one_kernel():
     assert [step.name for step in lowered.steps] == ["gather", "expand", "attend"] * 2
     assert lowered.kernels == (
         "portable.gather_rows",
-        "portable.schedule_blocks",
+        "hopper.clear_counter",
         "hopper.ragged_prefill",
     )
     assert lowered.flops == 2000 * 16 * 262144 + 600 * (1401 + 2000) // 2 * 16 * 640

@@ -64,13 +64,12 @@ def test_decode_takes_queries_with_heads_outermost_and_padded_rows(page_size):
         assert_equal_states(state, case.expected(values))
 
 
-@pytest.mark.parametrize("power", [2.0**-100, 2.0**100])
+@pytest.mark.parametrize("power", [2.0**-30, 2.0**30])
 def test_partial_results_keep_values_beyond_float16s_range(power):
     for lengths in [((1,), (9001,)), ((1,) * 9, (2000,) * 9), ((1,) * 60, (2000,) * 60)]:
         case = Case(*lengths, 64, DEEPSEEK, 64, absorbed=True)
-        values = case.values(BF16, "cuda")
-        q, cache, batch, _ = case.inputs(values=values)
-        out, lse = attend(case.scale, q / power, replace(cache, pages=cache.pages * power), batch)
+        (q, cache, batch), values = in_float8(case, case.values(BF16, "cuda"), 1.0)
+        out, lse = attend(case.scale, q / power, replace(cache, scale=power), batch)
         assert_equal_states((out / power, lse), case.expected(values))
 
 

@@ -82,7 +82,7 @@ def schedule_of(device, query_lens, key_lens, heads):
     parts = parts_for(Work(size, tokens, heads, keys, 0, False), 128, 132)
     table = torch.empty(rows.SIZE.value, dtype=torch.int32, device=device)
     starts = ints(device, *([*accumulate(n, initial=0)] for n in (query_lens, key_lens)))
-    values = table, parts.scheduled, *starts, size, tokens, heads, keys, parts.most, 128, 132, False
+    values = table, *starts, size, tokens, heads, keys, parts.most, 128, 132, False
     arguments = dict(zip(schedule_blocks.arg_names, values, strict=True))
     run(Launch(schedule_blocks, (1, 1), arguments, {}), table.device)
     firsts, counts = (table[row.value :][:size].tolist() for row in (rows.FIRST_JOB, rows.PARTS))

@@ -17,6 +17,13 @@ FIRST_JOB, PAST_JOBS, FIRST_TOKEN, PAST_TOKENS, PARTS, SIZE = (
 
 
 @triton.jit
+def count_of_jobs(schedule, probes):
+    """It reads a word of every 32 bytes, so that the reads that follow find the table in L1."""
+    words = tl.load(schedule + TOTAL + 8 * probes, 8 * probes < SIZE, 0)
+    return tl.max(tl.where(probes == 0, words, 0), 0)
+
+
+@triton.jit
 def scheduled_job(schedule, requests, number, probes, idle_slot, ROWS: tl.constexpr):
     """Returns the slot, head and part of the `number`-th job, and its request's count of parts.
 

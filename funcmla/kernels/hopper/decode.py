@@ -22,9 +22,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from funcmla.kernels.arguments import view
 from funcmla.kernels.decode_call import Decode, launch_split
-from funcmla.kernels.device.decode_work import begin_walk, slot_lses, slot_scales, slot_sums
+from funcmla.kernels.device.decode_work import begin_walk, slot_lses, slot_sums
 from funcmla.kernels.device.dependent_launch import let_next_kernel_start
-from funcmla.kernels.device.formats import fitting
 from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.selected_work import begin_lists
@@ -186,10 +185,10 @@ def _score(
 
 
 @gluon.jit
-def _store_half(base, first, rows, low, high, SIDE: gl.constexpr, NARROW: gl.constexpr):
+def _store_half(base, first, rows, low, high, SIDE: gl.constexpr):
     WIDTH: gl.constexpr = low.shape[1]
-    store_sums(base, first, 1, rows, low, 2 * SIDE * WIDTH, 4 * WIDTH, NARROW)
-    store_sums(base, first, 1, rows, high, (2 * SIDE + 1) * WIDTH, 4 * WIDTH, NARROW)
+    store_sums(base, first, 1, rows, low, 2 * SIDE * WIDTH, 4 * WIDTH)
+    store_sums(base, first, 1, rows, high, (2 * SIDE + 1) * WIDTH, 4 * WIDTH)
 
 
 @gluon.jit
@@ -248,21 +247,13 @@ def _sum(
             signal(shared.freed, half)
 
         wait_for(shared.summed, pieces)
-        factor = shared.norms.index(pieces % TILES).load(each_row(layout))
+        norm = shared.norms.index(pieces % TILES).load(each_row(layout))[:, None]
+        low, high = low * norm, high * norm
         piece = announced(shared, pieces)
-        if split.narrow is not None and split.narrow != 0 and piece.slot >= 0:
-            largest = gl.maximum(gl.max(gl.abs(low), 1), gl.max(gl.abs(high), 1))
-            norm, row = factor, gl.arange(0, 64, each_row(layout))
-            factor, inverse = fitting(largest, 14)
-            scales = slot_scales(split, SIDE) + piece.slot * 64
-            gl.store(scales + row, inverse * norm, row < piece.rows)
-        low, high = low * factor[:, None], high * factor[:, None]
         if piece.slot < 0:
-            _store_half(out.base, piece.first_row, piece.rows, low, high, SIDE, False)
-        elif split.narrow is not None and split.narrow != 0:
-            _store_half(slot_sums(split, True), piece.slot * 64, piece.rows, low, high, SIDE, True)
+            _store_half(out.base, piece.first_row, piece.rows, low, high, SIDE)
         else:
-            _store_half(slot_sums(split), piece.slot * 64, piece.rows, low, high, SIDE, False)
+            _store_half(slot_sums(split), piece.slot * 64, piece.rows, low, high, SIDE)
         first, pieces = stop, pieces + 1
         tiles = announced(shared, pieces).tiles
 
@@ -350,5 +341,4 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
     }
     options = {"num_warps": 4, "maxnreg": 128}
     decode = Launch(paged_decode, (target.cores, 1), arguments, options)
-    # With fewer rows, finding the scales costs more than the smaller partial results save.
-    return launch_split(launch, target, call, decode, narrow=call.rows > 32)
+    return launch_split(launch, target, call, decode)

@@ -5,6 +5,7 @@ The keys are widened in registers, so neither they nor the queries are rounded. 
 queries are rounded to float8, and only the values are widened.
 """
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -19,7 +20,7 @@ from funcmla.kernels.hopper.decode_limits import key_arguments, shared_refusal
 from funcmla.kernels.hopper.decode_loader import KEYS, announced
 from funcmla.kernels.hopper.float8_loader import allocate, load
 from funcmla.kernels.hopper.float8_products import add_values
-from funcmla.kernels.hopper.float8_scoring import WIDE_ROWS, allocate_rows, score
+from funcmla.kernels.hopper.float8_scoring import allocate_rows, score
 from funcmla.kernels.hopper.layouts import accumulator, each_column, in_every_warp
 from funcmla.kernels.hopper.transposed_softmax import allocate_softmax, has_risen
 from funcmla.kernels.hopper.transposed_sums import scaled, store_columns
@@ -29,11 +30,10 @@ from funcmla.kernels.tiles import Tile, float8_tiles
 
 
 @gluon.jit
-def _sum(shared, softmax, split, out, SIDE: gl.constexpr):
+def _sum(shared, softmax, split, out, SIDE: gl.constexpr, NARROW: gl.constexpr):
     """Accumulates and stores one half of the output's columns, for every piece."""
     ROWS: gl.constexpr = softmax.tops.shape[0]
     HALF: gl.constexpr = shared.latents.shape[2] // 2
-    NARROW: gl.constexpr = split.narrow is not None and ROWS > WIDE_ROWS
     by_row: gl.constexpr = each_column(accumulator(ROWS))
     first, pieces = 0, 0
     tiles = announced(shared, pieces).tiles
@@ -63,7 +63,7 @@ def float8_decode(
     scale,
     LATENT: gl.constexpr, ROPE: gl.constexpr, PAGE: gl.constexpr, ROW_BYTES: gl.constexpr,
     ROWS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, ROUNDED: gl.constexpr,
-    MODS: gl.constexpr,
+    NARROW: gl.constexpr, MODS: gl.constexpr,
 ):  # fmt: skip
     prefetch_integers(requests.query_start, requests.size + 1)
     prefetch_integers(requests.key_to, requests.size)
@@ -80,10 +80,10 @@ def float8_decode(
         [
             (score, (
                 shared, rows, softmax, q, cache_scale, requests, split, lse, scale,
-                ROPE, COPIED, MODS,
+                ROPE, COPIED, NARROW, MODS,
             )),
-            (_sum, (shared, softmax, split, out, gl.constexpr(0))),
-            (_sum, (shared, softmax, split, out, gl.constexpr(1))),
+            (_sum, (shared, softmax, split, out, gl.constexpr(0), NARROW)),
+            (_sum, (shared, softmax, split, out, gl.constexpr(1), NARROW)),
             (load, (
                 shared, q_latent, (pages, latent_keys, rope_keys), requests, table, split, walk,
                 PAGE, ROPE, ROW_BYTES,
@@ -103,8 +103,10 @@ def refusal(call: Decode) -> str | None:
     return shared_refusal(call) or (None if call.cache.format else "the cache is not float8")
 
 
-def _tile_arguments(tile: Tile) -> dict[str, int]:
-    return {"ROWS": tile.rows, "STAGES": tile.stages}
+def _tile_arguments(call: Decode, tile: Tile) -> dict[str, int]:
+    # Float16 partial results pay with many rows, and bfloat16's own rounding is coarser.
+    narrow = tile.rows > 16 and call.q_latent.dtype == torch.bfloat16
+    return {"ROWS": tile.rows, "STAGES": tile.stages, "NARROW": narrow}
 
 
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:
@@ -116,9 +118,8 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
         "cache_scale": call.cache.scale,
         "KEYS": KEYS.value,
         "ROUNDED": call.float8_products,
-        **_tile_arguments(tile),
+        **_tile_arguments(call, tile),
     }
     options = {"num_warps": 4, "maxnreg": 128}
     decode = Launch(float8_decode, (target.cores, 1), arguments, options)
-    narrow, other_tiles = tile.rows > WIDE_ROWS.value, map(_tile_arguments, others)
-    return launch_split(launch, target, call, decode, narrow=narrow, other_tiles=other_tiles)
+    return launch_split(launch, target, call, decode, [_tile_arguments(call, x) for x in others])

@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from funcmla.kernels.device.decode_work import IN_SLOTS
 from funcmla.kernels.device.dependent_launch import let_next_kernel_start
 from funcmla.kernels.device.formats import load_scale
 from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, remaining_scale, rescored
@@ -22,11 +23,7 @@ from funcmla.kernels.hopper.float8_operands import allocate_queries, load_querie
 from funcmla.kernels.hopper.float8_products import start_float8_scores, start_widened_scores
 from funcmla.kernels.hopper.layouts import VECTOR, accumulator, each_column, each_row
 from funcmla.kernels.hopper.transposed_softmax import BY_ROW, LIFT, total_of, weigh
-from funcmla.kernels.hopper.transposed_sums import fold, store_lses, store_scales
-
-WIDE_ROWS = gl.constexpr(16)  # tiles of up to so many rows leave their partial results in float32
-# Narrow partial results are means of stored values times this, which fits the largest to float16.
-IN_SLOTS = gl.constexpr(128.0)
+from funcmla.kernels.hopper.transposed_sums import fold, store_lses
 
 
 class PieceRows(NamedTuple):
@@ -124,7 +121,7 @@ def _with_mods(scores, rows, requests, piece, clear, at, MODS: gl.constexpr):
 @gluon.jit
 def score(
     shared, rows, softmax, q, cache_scale, requests, split, lse, scale,
-    ROPE: gl.constexpr, COPIED: gl.constexpr, MODS: gl.constexpr,
+    ROPE: gl.constexpr, COPIED: gl.constexpr, NARROW: gl.constexpr, MODS: gl.constexpr,
 ):  # fmt: skip
     ROWS: gl.constexpr = rows.scales.shape[0]
     stored_scale, tile, pieces = load_scale(cache_scale), 0, 0
@@ -144,10 +141,7 @@ def score(
         total = total_of(totals)
         top = softmax.tops.load(BY_ROW) * remaining_scale(rows.scales.load(BY_ROW), MODS)
         norm, row_lse = softmax_end(top, total)
-        factor = stored_scale
-        if split.narrow is not None and ROWS > WIDE_ROWS and piece.slot >= 0:
-            factor = gl.to_tensor(IN_SLOTS)
-            store_scales(split, piece, gl.zeros_like(norm) + stored_scale / IN_SLOTS)
+        factor = gl.where(piece.slot < 0, stored_scale, IN_SLOTS) if NARROW else stored_scale
         entry(shared.norms, pieces).store(norm / 2**LIFT * factor)
         signal(shared.summed, pieces)
         store_lses(split, lse, piece, gl.where(total == 0, -float("inf"), row_lse))

@@ -35,6 +35,7 @@ from funcmla.kernels.hopper.prefill_loader import (
     STAGES,
     allocate,
     announced,
+    clear_counter,
     draw_blocks,
     load,
 )
@@ -295,9 +296,11 @@ def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Ten
     }
 
     def start(count: int, shared: dict[str, Any]) -> None:
-        # Unless there is a schedule, the first blocks do not wait for the counter to be zeroed.
+        # A schedule comes with its counter zeroed. Without one, the first blocks wait for nothing.
+        counter, grid = shared["packed"].schedule, (1 - shared["packed"].scheduled, 1)
+        launch(Launch(clear_counter, grid, {"counter": counter}, {"num_warps": 1}))
         options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
         grid = min(count, target.cores), 1
         launch(Launch(ragged_prefill, grid, arguments | shared | {"blocks": count}, options))
 
-    return launch_parts(launch, target, call, 128, start, counts=True)
+    return launch_parts(launch, target, call, 128, start)

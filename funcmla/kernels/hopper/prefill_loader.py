@@ -10,10 +10,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from funcmla.kernels.device.dependent_launch import wait_for_previous_kernel
+from funcmla.kernels.device.dependent_launch import let_next_kernel_start, wait_for_previous_kernel
 from funcmla.kernels.device.prefill_work import Block, find_block, has_work
 from funcmla.kernels.device.requests import Sight, ceil_div, clamp
-from funcmla.kernels.device.schedule import TOTAL
+from funcmla.kernels.device.schedule import count_of_jobs
 from funcmla.kernels.hopper.barriers import barriers, signal, wait_for, wait_until_free
 from funcmla.kernels.hopper.descriptors import load_tile
 from funcmla.kernels.hopper.layouts import TILE, threads
@@ -58,6 +58,12 @@ def allocate(dtype: gl.constexpr, BLOCKS: gl.constexpr, KEYS: gl.constexpr, COLU
 
 
 @gluon.jit
+def clear_counter(counter):
+    let_next_kernel_start()
+    gl.store(counter, 0)
+
+
+@gluon.jit
 def _announce(shared, n, block, tiles):
     fields = (tiles, block.request, block.head, block.first_token, block.rows, block.key_base)
     fields += (block.seen_by_all, block.seen_by_any, block.sight.shift, block.sight.origin)
@@ -79,7 +85,7 @@ def draw_blocks(shared, requests, packed, blocks, results):
     number, n = gl.program_id(0), 0
     if packed.scheduled:
         wait_for_previous_kernel()
-        blocks = gl.minimum(gl.load(packed.schedule + TOTAL), blocks)
+        blocks = gl.minimum(count_of_jobs(packed.schedule, threads()), blocks)
     while number < blocks:
         block = find_block(requests, packed, number, threads(), 128, KEYS)
         if has_work(requests, block, results, gl.arange(0, 128, threads().type.layout)):
@@ -90,6 +96,7 @@ def draw_blocks(shared, requests, packed, blocks, results):
         wait_for_previous_kernel()
         number = gl.num_programs(0) + gl.atomic_add(packed.schedule, 1, sem="relaxed")
     write_note(shared.notes, n, ())
+    let_next_kernel_start()
 
 
 @gluon.jit

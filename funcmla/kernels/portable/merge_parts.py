@@ -53,13 +53,13 @@ def merge_parts(
     VALUE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """A part whose LSE is -inf may hold anything."""
-    if EARLY:
-        wait_for_previous_kernel()
     for first in tl.range(
         tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS, disable_licm=True
     ):
         row, parts = tl.arange(0, ROWS) + first, tl.full([ROWS], most_parts, tl.int32)
         if scheduled:
             parts = parts_of_tokens(schedule, row // heads)
+        if EARLY:  # prefill lets this kernel start only once it has the schedule
+            wait_for_previous_kernel()
         if tl.max(parts, 0) > 1:
             _merge_rows(results, row, parts, rows, VALUE, COLUMNS)

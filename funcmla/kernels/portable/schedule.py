@@ -20,8 +20,8 @@ from funcmla.kernels.device.schedule import (
     TOTAL,
 )
 
-START_UP, EACH_STATE = tl.constexpr(prefill_parts.START_UP), tl.constexpr(prefill_parts.EACH_STATE)
-SATURATING = tl.constexpr(prefill_parts.SATURATING)
+START_UP, SATURATING = tl.constexpr(prefill_parts.START_UP), tl.constexpr(prefill_parts.SATURATING)
+MERGING, EACH_STATE = tl.constexpr(prefill_parts.MERGING), tl.constexpr(prefill_parts.EACH_STATE)
 # The limits fall from 1.5 times a core's share of the work to an eighth of that. So cutting adds
 # fewer than `MOST_WAVES` jobs a core.
 TRIALS = tl.constexpr(16)
@@ -49,31 +49,30 @@ def _longest_first(request, size, jobs, time, cores):
 
 @triton.jit
 def schedule_blocks(
-    schedule, wanted, query_start, key_start, size, tokens, heads, keys, most_parts, rows, cores,
+    schedule, query_start, key_start, size, tokens, heads, keys, most_parts, rows, cores,
     EARLY: tl.constexpr,
 ):  # fmt: skip
-    """Zeroes the counter, and fills in the rest of `schedule` if it is `wanted`."""
     if EARLY:
         let_next_kernel_start()
     tl.store(schedule, 0)
-    if wanted:
-        request, trial = tl.arange(0, COLUMNS)[None, :], tl.arange(0, TRIALS)[:, None]
-        start, stop = _range(query_start, request, size, tokens)
-        key_from, key_to = _range(key_start, request, size, keys)
-        length = tl.where(request < size, tl.minimum(key_to - key_from, MAX_LENGTH), 0)
-        blocks = ceil_div(stop - start, rows) * heads
-        share = tl.sum(blocks * length.to(tl.float32)) / cores
-        limit = clamp(1.5 * share * tl.exp2(trial * -0.2), START_UP, MAX_LENGTH).to(tl.int32)
-        parts = clamp(ceil_div(length, limit), 1, most_parts)
-        jobs, time = blocks * parts, ceil_div(length, parts) + START_UP
-        begun, attending = _longest_first(request, size, jobs, time, cores)
-        reading = tl.sum(length.to(tl.float32)) * heads / (SATURATING * cores)
-        states = tl.sum(tl.where(parts > 1, (stop - start) * parts, 0), 1) * heads / rows
-        best = trial == tl.argmin(tl.maximum(attending, reading) + EACH_STATE * states, 0)
-        column = schedule + request + 0 * trial
-        tl.store(column + FIRST_JOB, begun - jobs, best)
-        tl.store(column + PAST_JOBS, begun, best)
-        tl.store(column + PARTS, parts, best)
-        tl.store(schedule + FIRST_TOKEN + request, start)
-        tl.store(schedule + PAST_TOKENS + request, stop)
-        tl.store(schedule + TOTAL + 0 * trial, tl.max(begun, 1)[:, None], best)
+    request, trial = tl.arange(0, COLUMNS)[None, :], tl.arange(0, TRIALS)[:, None]
+    start, stop = _range(query_start, request, size, tokens)
+    key_from, key_to = _range(key_start, request, size, keys)
+    length = tl.where(request < size, tl.minimum(key_to - key_from, MAX_LENGTH), 0)
+    blocks = ceil_div(stop - start, rows) * heads
+    share = tl.sum(blocks * length.to(tl.float32)) / cores
+    limit = clamp(1.5 * share * tl.exp2(trial * -0.2), START_UP, MAX_LENGTH).to(tl.int32)
+    parts = clamp(ceil_div(length, limit), 1, most_parts)
+    jobs, time = blocks * parts, ceil_div(length, parts) + START_UP
+    begun, attending = _longest_first(request, size, jobs, time, cores)
+    reading = tl.sum(length.to(tl.float32)) * heads / (SATURATING * cores)
+    states = tl.sum(tl.where(parts > 1, (stop - start) * parts, 0), 1) * heads / rows
+    merging = tl.where(states > 0, MERGING + EACH_STATE * states, 0.0)
+    best = trial == tl.argmin(tl.maximum(attending, reading) + merging, 0)
+    column = schedule + request + 0 * trial
+    tl.store(column + FIRST_JOB, begun - jobs, best)
+    tl.store(column + PAST_JOBS, begun, best)
+    tl.store(column + PARTS, parts, best)
+    tl.store(schedule + FIRST_TOKEN + request, start)
+    tl.store(schedule + PAST_TOKENS + request, stop)
+    tl.store(schedule + TOTAL + 0 * trial, tl.max(begun, 1)[:, None], best)
