@@ -135,7 +135,7 @@ class Split(NamedTuple):
     lanes: int
     line_limit: int  # bounds all the work, in tiles; only its type is read, as 32 bits are faster
     rows: int  # to a block, and so to a slot
-    space: View  # float32: every slot's record, then their LSEs, then their sums
+    space: View  # float32: every slot's record, then their LSEs, their sums' scales, and their sums
     # Under a selection the host knows the work: the tiles of a share, of the line and of an item,
     # and a token's heads.
     even: tuple[int, int, int, int] | None = None

@@ -65,11 +65,10 @@ def _combining(target: Target, decode: dict[str, Any], grid: tuple[int, int]) ->
     """Returns the launch of `combine` that follows a decode kernel with these arguments."""
     narrow, early = decode.get("NARROW", False), target.capability >= 90
     arguments = {name: decode[name] for name in ("split", "out", "lse", "LATENT")}
-    arguments |= {"cache_scale": decode["cache_scale"] if narrow else None, "NARROW": narrow}
     # With 64 registers, all of its programs start at once.
     dependent = {"launch_pdl": True, "maxnreg": 64} if early else {}
     options = {"num_warps": 4, "num_stages": 1, **dependent}
-    return Launch(combine, grid, arguments | {"EARLY": early}, options)
+    return Launch(combine, grid, arguments | {"NARROW": narrow, "EARLY": early}, options)
 
 
 def launch_split(

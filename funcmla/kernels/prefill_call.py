@@ -106,7 +106,7 @@ def _merging(target: Target, call: Prefill, packed: Packed, results: Results) ->
         "EARLY": early,
     }
     options = {"num_warps": 4, "num_stages": 1} | ({"launch_pdl": True} if early else {})
-    return Launch(merge_parts, (min(-(-rows // each), 8 * target.cores), 1), arguments, options)
+    return Launch(merge_parts, (min(-(-rows // each), 5 * target.cores), 1), arguments, options)
 
 
 def launch_parts(

@@ -122,8 +122,8 @@ def selection_workspace(cores: int, latent: int) -> int:
 
 
 def partial_floats(rows: int, latent: int) -> int:
-    """Returns the size of a decode program's two slots: a record, LSEs and sums each."""
-    return 2 * (16 + rows + rows * latent)
+    """Returns the size of a decode program's two slots: a record, LSEs, scales and sums each."""
+    return 2 * (16 + 3 * rows + rows * latent)
 
 
 def padded(width: int) -> int:

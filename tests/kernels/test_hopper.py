@@ -64,12 +64,16 @@ def test_decode_takes_queries_with_heads_outermost_and_padded_rows(page_size):
         assert_equal_states(state, case.expected(values))
 
 
-@pytest.mark.parametrize("power", [2.0**-30, 2.0**30])
-def test_partial_results_keep_values_beyond_float16s_range(power):
+@pytest.mark.parametrize(
+    "stored, exponent", [(BF16, -100), (BF16, 100), (FLOAT8, -30), (FLOAT8, 30)]
+)
+def test_partial_results_keep_values_beyond_float16s_range(stored, exponent):
+    power = 2.0**exponent
     for lengths in [((1,), (9001,)), ((1,) * 9, (2000,) * 9), ((1,) * 60, (2000,) * 60)]:
         case = Case(*lengths, 64, DEEPSEEK, 64, absorbed=True)
         (q, cache, batch), values = in_float8(case, case.values(BF16, "cuda"), 1.0)
-        out, lse = attend(case.scale, q / power, replace(cache, scale=power), batch)
+        larger = {"scale": power} if stored == FLOAT8 else {"pages": cache.pages.to(BF16) * power}
+        out, lse = attend(case.scale, q / power, replace(cache, **larger), batch)
         assert_equal_states((out / power, lse), case.expected(values))
 
 

@@ -50,7 +50,7 @@ class Driver:
         return kernel
 
     def launch(self, launch):
-        self.built += 1
+        self.built += all(launch.grid)
         kernel, names = self.load(launch, 0), launch.kernel.arg_names
         if all(launch.grid) and not direct_launch.is_hooked():
             kernel.start(*launch.grid, 0, [launch.arguments[name] for name in names])

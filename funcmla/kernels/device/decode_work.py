@@ -16,8 +16,6 @@ from funcmla.kernels.device.requests import ceil_div, load_start, query_range, s
 
 START_UP = tl.constexpr(2)  # in tiles: loading an item's queries and storing its result
 SPLITTING = tl.constexpr(8)  # in tiles: what partial results and their merging cost a call
-# Narrow partial results are float16: means of a float8 cache's stored values, times this.
-IN_SLOTS = tl.constexpr(128.0)
 
 
 class Walk(NamedTuple):
@@ -71,12 +69,18 @@ def slot_lses(split):
 
 
 @triton.jit
+def slot_scales(split, half):
+    """Returns a pointer to what multiplies half of the columns of narrow sums, like the LSEs."""
+    return slot_lses(split) + (half + 1) * (2 * split.lanes * tl.num_programs(1) * split.rows)
+
+
+@triton.jit
 def slot_sums(split, NARROW: tl.constexpr = False):
     """Returns a pointer to the partial outputs, which are `[slots, split.rows, latent]`.
 
     They begin at a multiple of 128 bytes.
     """
-    sums = split.space.base + tl.num_programs(1) * split.lanes * (split.rows // 16 + 1) * 32
+    sums = split.space.base + tl.num_programs(1) * split.lanes * (3 * split.rows // 16 + 1) * 32
     return sums.to(tl.pointer_type(tl.float16 if NARROW else tl.float32))
 
 

@@ -64,18 +64,21 @@ class Block(NamedTuple):
 
 
 @triton.jit
-def _job_in_bands(packed, number, slots):
+def _job_in_bands(packed, number, slots, heads):
     """Returns what `scheduled_job` does, for a call without a schedule.
 
     Blocks go a band of heads at a time, and within a band from the last query, which sees most
-    keys. The last slot can hold only padding, so it goes after the others.
+    keys. The last slot can hold only padding, so it goes after every band.
     """
     part = number * 0
     if packed.parts > 1:
         number, part = number // packed.parts, number % packed.parts
-    band, rest = number // (slots * packed.band), number % (slots * packed.band)
-    head, slot = band * packed.band + rest % packed.band, slots - 2 - rest // packed.band
-    return tl.where(slot < 0, slots - 1, slot), head, part, packed.parts
+    last = slots - 1
+    band, rest = number // (last * packed.band), number % (last * packed.band)
+    head, slot = band * packed.band + rest % packed.band, last - 1 - rest // packed.band
+    if number >= last * heads:
+        head, slot = number - last * heads, last
+    return slot, head, part, packed.parts
 
 
 @triton.jit
@@ -87,7 +90,7 @@ def find_block(requests, packed, number, probes, ROWS: tl.constexpr, KEYS: tl.co
             packed.schedule, requests, number, probes, slots, ROWS
         )
     else:
-        slot, head, part, parts = _job_in_bands(packed, number, slots)
+        slot, head, part, parts = _job_in_bands(packed, number, slots, requests.heads)
     block = block_in_slot(requests, packed, slot, head, probes, ROWS)
     if parts > 1:
         size = tl.maximum(ceil_div(block.seen_by_any, parts), packed.least)

@@ -107,10 +107,15 @@ def as_in_slots(values):
 
 
 @gluon.jit
-def store_sums(base, first, step, rows, sums, FIRST: gl.constexpr, WIDTH: gl.constexpr):
+def store_sums(
+    base, first, step, rows, sums,
+    FIRST: gl.constexpr, WIDTH: gl.constexpr, SHUFFLED: gl.constexpr = False,
+):  # fmt: skip
     """Writes `rows` of an accumulator to rows `first`, `first + step`... of `[rows, WIDTH]`."""
     values = sums.to(base.dtype.element_ty)
-    if values.dtype != gl.float32:
+    if SHUFFLED:
+        values = as_in_slots(values)
+    elif values.dtype != gl.float32:
         # As they lie, 16-bit results would be written in halves of 32-byte sectors.
         values = gl.convert_layout(values, _in_runs(sums.shape[1]))
     row = gl.arange(0, 64, each_row(values.type.layout))

@@ -10,6 +10,7 @@ three times that once keys are loading. So everything outside the loops is kept 
 
 from typing import Any
 
+import torch
 import triton
 from torch import Tensor
 from triton.experimental import gluon
@@ -22,8 +23,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from funcmla.kernels.arguments import view
 from funcmla.kernels.decode_call import Decode, launch_split
-from funcmla.kernels.device.decode_work import begin_walk, slot_lses, slot_sums
+from funcmla.kernels.device.decode_work import begin_walk, slot_lses, slot_scales, slot_sums
 from funcmla.kernels.device.dependent_launch import let_next_kernel_start
+from funcmla.kernels.device.formats import fitting
 from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.selected_work import begin_lists
@@ -185,10 +187,10 @@ def _score(
 
 
 @gluon.jit
-def _store_half(base, first, rows, low, high, SIDE: gl.constexpr):
+def _store_half(base, first, rows, low, high, SIDE: gl.constexpr, NARROW: gl.constexpr):
     WIDTH: gl.constexpr = low.shape[1]
-    store_sums(base, first, 1, rows, low, 2 * SIDE * WIDTH, 4 * WIDTH)
-    store_sums(base, first, 1, rows, high, (2 * SIDE + 1) * WIDTH, 4 * WIDTH)
+    store_sums(base, first, 1, rows, low, 2 * SIDE * WIDTH, 4 * WIDTH, NARROW)
+    store_sums(base, first, 1, rows, high, (2 * SIDE + 1) * WIDTH, 4 * WIDTH, NARROW)
 
 
 @gluon.jit
@@ -210,6 +212,7 @@ def _sum(
     out,
     ROW_BYTES: gl.constexpr,
     SIDE: gl.constexpr,
+    NARROW: gl.constexpr,
     MODS: gl.constexpr,
 ):
     """Accumulates and stores one half of the output's columns, for every piece.
@@ -247,13 +250,20 @@ def _sum(
             signal(shared.freed, half)
 
         wait_for(shared.summed, pieces)
-        norm = shared.norms.index(pieces % TILES).load(each_row(layout))[:, None]
-        low, high = low * norm, high * norm
+        factor = shared.norms.index(pieces % TILES).load(each_row(layout))
         piece = announced(shared, pieces)
+        if NARROW and piece.slot >= 0:
+            largest = gl.maximum(gl.max(gl.abs(low), 1), gl.max(gl.abs(high), 1))
+            norm, row = factor, gl.arange(0, 64, each_row(layout))
+            factor, inverse = fitting(largest, 14)
+            scales = slot_scales(split, SIDE) + piece.slot * 64
+            gl.store(scales + row, inverse * norm, row < piece.rows)
+        low, high = low * factor[:, None], high * factor[:, None]
         if piece.slot < 0:
-            _store_half(out.base, piece.first_row, piece.rows, low, high, SIDE)
+            _store_half(out.base, piece.first_row, piece.rows, low, high, SIDE, False)
         else:
-            _store_half(slot_sums(split), piece.slot * 64, piece.rows, low, high, SIDE)
+            partials = slot_sums(split, NARROW)
+            _store_half(partials, piece.slot * 64, piece.rows, low, high, SIDE, NARROW)
         first, pieces = stop, pieces + 1
         tiles = announced(shared, pieces).tiles
 
@@ -277,7 +287,8 @@ def _load(
 def paged_decode(
     q_latent, q_rope, pages, latent_keys, rope_keys, requests, table, split, out, lse, scale,
     LATENT: gl.constexpr, ROPE: gl.constexpr, PAGE: gl.constexpr, ROW_BYTES: gl.constexpr,
-    ROWS: gl.constexpr, KEYS: gl.constexpr, PACKING: gl.constexpr, MODS: gl.constexpr,
+    ROWS: gl.constexpr, KEYS: gl.constexpr, PACKING: gl.constexpr, NARROW: gl.constexpr,
+    MODS: gl.constexpr,
 ):  # fmt: skip
     COPIED: gl.constexpr = latent_keys is None
     STRIDED: gl.constexpr = is_strided(q_latent)
@@ -304,8 +315,8 @@ def paged_decode(
             (_score, (
                 shared, buffers.listed, requests, split, lse, scale, ROPE, COPIED, STRIDED, MODS,
             )),
-            (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(0), MODS)),
-            (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(1), MODS)),
+            (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(0), NARROW, MODS)),
+            (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(1), NARROW, MODS)),
             (_load, (
                 shared, buffers, (q_latent, q_rope), (pages, latent_keys, rope_keys),
                 requests, table, split, walk, PAGE, ROPE, ROW_BYTES, PACKING,
@@ -331,14 +342,25 @@ def _queries(call: Decode) -> dict[str, Any]:
     return {"q_latent": view(copyable(latent)), "q_rope": view(copyable(rope))}
 
 
+def _is_narrow(call: Decode, rows: int) -> bool:
+    """With fewer rows, finding the scales costs more than the smaller partial results save."""
+    return rows > 32 and call.q_latent.dtype == torch.bfloat16
+
+
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:
+    narrow = _is_narrow(call, call.rows)
     arguments = {
         **_queries(call),
         **key_arguments(call, call.cache.latent // 2),
         "PACKING": call.cache.packing,
         "ROWS": 64,
         "KEYS": KEYS.value,
+        "NARROW": narrow,
     }
     options = {"num_warps": 4, "maxnreg": 128}
     decode = Launch(paged_decode, (target.cores, 1), arguments, options)
-    return launch_split(launch, target, call, decode)
+    # A selection's rows are one token's heads. Otherwise a later call may have any multiple.
+    heads = call.requests.heads
+    later = (heads, 64 * heads) if call.requests.selected is None else ()
+    others = {_is_narrow(call, rows) for rows in later} - {narrow}
+    return launch_split(launch, target, call, decode, [{"NARROW": x} for x in others])

@@ -10,7 +10,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from funcmla.kernels.device.decode_work import IN_SLOTS
 from funcmla.kernels.device.dependent_launch import let_next_kernel_start
 from funcmla.kernels.device.formats import load_scale
 from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, remaining_scale, rescored
@@ -23,7 +22,10 @@ from funcmla.kernels.hopper.float8_operands import allocate_queries, load_querie
 from funcmla.kernels.hopper.float8_products import start_float8_scores, start_widened_scores
 from funcmla.kernels.hopper.layouts import VECTOR, accumulator, each_column, each_row
 from funcmla.kernels.hopper.transposed_softmax import BY_ROW, LIFT, total_of, weigh
-from funcmla.kernels.hopper.transposed_sums import fold, store_lses
+from funcmla.kernels.hopper.transposed_sums import fold, store_lses, store_scales
+
+# Narrow partial results are means of stored values times this, which fits the largest to float16.
+IN_SLOTS = gl.constexpr(128.0)
 
 
 class PieceRows(NamedTuple):
@@ -141,7 +143,10 @@ def score(
         total = total_of(totals)
         top = softmax.tops.load(BY_ROW) * remaining_scale(rows.scales.load(BY_ROW), MODS)
         norm, row_lse = softmax_end(top, total)
-        factor = gl.where(piece.slot < 0, stored_scale, IN_SLOTS) if NARROW else stored_scale
+        factor = stored_scale
+        if NARROW and piece.slot >= 0:
+            factor = gl.to_tensor(IN_SLOTS)
+            store_scales(split, piece, gl.zeros_like(norm) + stored_scale / IN_SLOTS)
         entry(shared.norms, pieces).store(norm / 2**LIFT * factor)
         signal(shared.summed, pieces)
         store_lses(split, lse, piece, gl.where(total == 0, -float("inf"), row_lse))

@@ -7,7 +7,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from funcmla.kernels.device.decode_work import slot_lses, slot_sums
+from funcmla.kernels.device.decode_work import slot_lses, slot_scales, slot_sums
 from funcmla.kernels.hopper.copies import as_in_slots
 from funcmla.kernels.hopper.layouts import each_column, each_row
 
@@ -73,3 +73,10 @@ def store_lses(split, lse, piece, row_lse):
     row = gl.arange(0, row_lse.shape[0], row_lse.type.layout)
     lses = lse + piece.first_row if piece.slot < 0 else slot_lses(split) + piece.slot * split.rows
     gl.store(lses + row, row_lse, row < piece.rows)
+
+
+@gluon.jit
+def store_scales(split, piece, scales):
+    row = gl.arange(0, scales.shape[0], scales.type.layout)
+    for half in gl.static_range(2):
+        gl.store(slot_scales(split, half) + piece.slot * split.rows + row, scales, row < piece.rows)

@@ -8,16 +8,15 @@ import triton
 import triton.language as tl
 
 from funcmla.kernels.device.decode_work import (
-    IN_SLOTS,
     read_record,
     shuffled,
     slot_lses,
     slot_of_piece,
+    slot_scales,
     slot_sums,
     unshuffled_column,
 )
 from funcmla.kernels.device.dependent_launch import wait_for_previous_kernel
-from funcmla.kernels.device.formats import load_scale
 from funcmla.kernels.device.requests import ceil_div
 from funcmla.kernels.device.rows import store_rows
 from funcmla.kernels.device.selected_work import list_record
@@ -42,14 +41,18 @@ def _load(
 ):  # fmt: skip
     """Returns a strip of several rows of one piece, or of one row of several pieces.
 
-    With the values come their LSEs, which are -inf past the last piece.
+    With the values come their LSEs, which are -inf past the last piece, and their scales.
     """
     _, rows, first_part, pieces = share[0]
     slot = slot_of_piece(split, first_part, share[1], tl.minimum(piece, pieces - 1))
     source, columns = slot * split.rows + tl.minimum(row, rows - 1), tl.arange(0, STRIP) + column
     at = slot_sums(split, NARROW) + (source[:, None] * LATENT + columns[None, :])
     values = tl.load(at) if LATENT % STRIP == 0 else tl.load(at, columns[None, :] < LATENT)
-    return values, tl.where(piece < pieces, tl.load(slot_lses(split) + source), -float("inf"))
+    lses = tl.where(piece < pieces, tl.load(slot_lses(split) + source), -float("inf"))
+    if NARROW:
+        return values, lses, tl.load(slot_scales(split, column // (LATENT // 2)) + source)
+    else:
+        return values, lses, 1.0
 
 
 @triton.jit
@@ -61,7 +64,7 @@ def _merge_few(
     STRIP: tl.constexpr = LATENT // 2 if NARROW else 512
     STRIPS: tl.constexpr = (LATENT + STRIP - 1) // STRIP
     ROWS: tl.constexpr = ELEMENTS // STRIP // min(PIECES, 4)
-    split, out, lse, scale = results
+    split, out, lse = results
     first_row, rows, _, pieces = share[0]
     first, step = _tasks(share)
     if WAITS:
@@ -79,10 +82,10 @@ def _merge_few(
                 shrink = tl.exp2((earlier - top) * LOG2_E)
                 total, sums = total * shrink, sums * shrink[:, None]
             for i in tl.static_range(PIECES):
-                values, lses = loaded[i]
+                values, lses, scales = loaded[i]
                 weight = tl.exp2((lses - top) * LOG2_E)
-                total, sums = total + weight, sums + values * weight[:, None]
-        result = sums * tl.where(total == 0, 0.0, scale / total)[:, None]
+                total, sums = total + weight, sums + values * (weight * scales)[:, None]
+        result = sums * tl.where(total == 0, 0.0, 1 / total)[:, None]
         if NARROW:
             result = shuffled(result.to(out.base.dtype.element_ty), 8)
         columns = tl.arange(0, STRIP) + column
@@ -98,19 +101,19 @@ def _merge_many(
     """Merges all of an item's pieces at once, a strip of one row at a time."""
     STRIP: tl.constexpr = ELEMENTS // PIECES
     STRIPS: tl.constexpr = (LATENT + STRIP - 1) // STRIP
-    split, out, lse, scale = results
+    split, out, lse = results
     first_row, rows, _, _ = share[0]
     first, step = _tasks(share)
     if WAITS:
         wait_for_previous_kernel()
     for task in tl.range(first, rows * STRIPS, step, disable_licm=True):
         row, column, pieces = task // STRIPS, task % STRIPS * STRIP, tl.arange(0, PIECES)
-        values, lses = _load(split, share, pieces, row, column, STRIP, LATENT, NARROW)
+        values, lses, scales = _load(split, share, pieces, row, column, STRIP, LATENT, NARROW)
         top = tl.maximum(tl.max(lses, 0), FLOOR)
         weights = tl.exp2((lses - top) * LOG2_E)
         total = tl.sum(weights, 0)
-        result = tl.sum(values * weights[:, None], 0)
-        result *= tl.where(total == 0, 0.0, scale / total)
+        result = tl.sum(values * (weights * scales)[:, None], 0)
+        result *= tl.where(total == 0, 0.0, 1 / total)
         columns = tl.arange(0, STRIP) + column
         if NARROW:
             columns = unshuffled_column(columns)
@@ -143,9 +146,7 @@ def _merge_any(
 
 
 @triton.jit
-def combine(
-    split, out, lse, cache_scale, LATENT: tl.constexpr, NARROW: tl.constexpr, EARLY: tl.constexpr
-):
+def combine(split, out, lse, LATENT: tl.constexpr, NARROW: tl.constexpr, EARLY: tl.constexpr):
     """Merges the partial results in decode's slots into `out` and `lse`.
 
     Several helper programs stand in for each program of decode. If that program used both of its
@@ -153,7 +154,6 @@ def combine(
     """
     lane, helper = tl.program_id(0) % split.lanes, tl.program_id(0) // split.lanes
     helpers, slot = tl.num_programs(0) // split.lanes, 2 * (tl.program_id(1) * split.lanes + lane)
-    scale = load_scale(cache_scale) / IN_SLOTS if NARROW else 1.0
     if split.even is None:
         if EARLY:
             wait_for_previous_kernel()
@@ -167,4 +167,4 @@ def combine(
     if record[3] > 0:
         share = record, lane, helper >> halved, helpers >> halved
         WAITS: tl.constexpr = EARLY and split.even is not None
-        _merge_any((split, out, lse, scale), share, LATENT, NARROW, 1, 9, WAITS)
+        _merge_any((split, out, lse), share, LATENT, NARROW, 1, 9, WAITS)

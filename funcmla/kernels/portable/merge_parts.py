@@ -13,14 +13,14 @@ AT_ONCE = tl.constexpr(8)  # parts: this kernel's time is mostly the latency of 
 
 
 @triton.jit
-def _merge_rows(results, row, parts, rows, VALUE: tl.constexpr, COLUMNS: tl.constexpr):
+def _merge_rows(results, row, parts, most, rows, VALUE: tl.constexpr, COLUMNS: tl.constexpr):
     """Ends the rows that have several `parts` as prefill ends the others."""
     ROWS: tl.constexpr = row.shape[0]
     out, wide, lse, resumes, stays_wide, part_outs, part_lses = results
     columns, live = tl.arange(0, COLUMNS), (row < rows) & (parts > 1)
     top, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in range(0, tl.max(parts, 0), AT_ONCE):
+    for first in range(0, most, AT_ONCE):
         loaded, earlier = (), top
         for i in tl.static_range(AT_ONCE):
             source = (first + i) * rows + row
@@ -57,9 +57,12 @@ def merge_parts(
         tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS, disable_licm=True
     ):
         row, parts = tl.arange(0, ROWS) + first, tl.full([ROWS], most_parts, tl.int32)
-        if scheduled:
+        most = most_parts
+        if scheduled:  # prefill lets this kernel start only once it has the schedule
             parts = parts_of_tokens(schedule, row // heads)
-        if EARLY:  # prefill lets this kernel start only once it has the schedule
+            most = tl.max(parts, 0)
+        # One program always waits, so that this kernel cannot end before prefill.
+        if EARLY and (most > 1) | (first == 0):
             wait_for_previous_kernel()
-        if tl.max(parts, 0) > 1:
-            _merge_rows(results, row, parts, rows, VALUE, COLUMNS)
+        if most > 1:
+            _merge_rows(results, row, parts, most, rows, VALUE, COLUMNS)
