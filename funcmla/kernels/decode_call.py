@@ -121,11 +121,10 @@ def launch_split(
     }
     arguments = arguments | inputs | results
     launch(Launch(kernel, (lanes * across, parts), arguments, options))
+    if even is None or even[0] % even[2]:  # otherwise no item was split
+        helpers = min(2 * -(-min(rows, call.rows) // 8), 8)
+        launch(_combining(target, arguments, (lanes * helpers, parts)))
     for tile in other_tiles:
         launch(Launch(kernel, (0, 0), arguments | tile, options))
         launch(_combining(target, arguments | tile, (0, 0)))
-    if even is not None and even[0] % even[2] == 0:
-        return out, lse  # no item was split
-    helpers = min(2 * -(-min(rows, call.rows) // 8), 8)
-    launch(_combining(target, arguments, (lanes * helpers, parts)))
     return out, lse

@@ -87,7 +87,7 @@ def _scheduling(target: Target, call: Prefill, packed: Packed, rows: int) -> Lau
         "cores": target.cores,
         "EARLY": target.capability >= 90,
     }
-    return Launch(schedule_blocks, (packed.scheduled, 1), arguments, {"num_warps": 8})
+    return Launch(schedule_blocks, (1 if packed.scheduled else 0, 1), arguments, {"num_warps": 8})
 
 
 def _merging(target: Target, call: Prefill, packed: Packed, results: Results) -> Launch:
@@ -106,7 +106,8 @@ def _merging(target: Target, call: Prefill, packed: Packed, results: Results) ->
         "EARLY": early,
     }
     options = {"num_warps": 4, "num_stages": 1} | ({"launch_pdl": True} if early else {})
-    return Launch(merge_parts, (min(-(-rows // each), 5 * target.cores), 1), arguments, options)
+    programs = min(-(-rows // each), 4 * target.cores)  # as many as its registers let run at once
+    return Launch(merge_parts, (programs, 1), arguments, options)
 
 
 def launch_parts(

@@ -185,11 +185,7 @@ def test_a_compiled_chunk_is_a_gather_a_product_and_one_kernel():
     arguments = Case((600,), (2000,), page_size=64).inputs(torch.bfloat16)
     lowered = fm.mla(0.1, max_keys=1024, backend="hopper").lower(*arguments)
     assert [step.name for step in lowered.steps] == ["gather", "expand", "attend"] * 2
-    assert lowered.kernels == (
-        "portable.gather_rows",
-        "hopper.clear_counter",
-        "hopper.ragged_prefill",
-    )
+    assert lowered.kernels == ("portable.gather_rows", "hopper.ragged_prefill")
     assert lowered.flops == 2000 * 16 * 262144 + 600 * (1401 + 2000) // 2 * 16 * 640
     # The last chunk's keys, the carried state, and the result.
     assert lowered.workspace_bytes == pytest.approx(

@@ -121,3 +121,7 @@ def test_the_most_requests_that_are_scheduled_and_one_more(kernels, device, size
     state = fm.varlen_attention(q, k, v, *starts, **options, backend=kernels)
     exact = fm.varlen_attention(q.double(), k.double(), v.double(), *starts, **options)
     assert_equal_states(state, exact)
+
+
+def test_lengths_that_the_host_knows_to_be_nearly_equal_need_no_schedule():
+    assert parts_for(Work(4, 1024, 16, 16288, 4096, False), 128, 132) == Parts(1)

@@ -10,7 +10,7 @@ import triton.language as tl
 from funcmla.kernels.prefill_parts import MOST_SCHEDULED
 
 COLUMNS = tl.constexpr(MOST_SCHEDULED + 1)
-TOTAL = tl.constexpr(1)
+COUNTER, TOTAL = tl.constexpr(0), tl.constexpr(1)
 FIRST_JOB, PAST_JOBS, FIRST_TOKEN, PAST_TOKENS, PARTS, SIZE = (
     tl.constexpr(row * COLUMNS.value) for row in range(1, 7)
 )
@@ -18,7 +18,7 @@ FIRST_JOB, PAST_JOBS, FIRST_TOKEN, PAST_TOKENS, PARTS, SIZE = (
 
 @triton.jit
 def count_of_jobs(schedule, probes):
-    """It reads a word of every 32 bytes, so that the reads that follow find the table in L1."""
+    """Returns the total. It reads a word of every 32 bytes, to bring the whole table into L1."""
     words = tl.load(schedule + TOTAL + 8 * probes, 8 * probes < SIZE, 0)
     return tl.max(tl.where(probes == 0, words, 0), 0)
 

@@ -70,6 +70,9 @@ from funcmla.kernels.targets import Target
 # The loader's, for a selection. Later releases spill in the scoring loop unless it leaves more.
 LIST_REGISTERS = gl.constexpr(48 if triton.__version__.startswith("3.6.") else 40)
 
+# Up to so many rows, finding the scales of float16 partial results costs more than they save.
+WIDE_ROWS = 32
+
 
 @gluon.jit
 def _add_rope_scores(scores, shared, q_rope, tile):
@@ -342,13 +345,9 @@ def _queries(call: Decode) -> dict[str, Any]:
     return {"q_latent": view(copyable(latent)), "q_rope": view(copyable(rope))}
 
 
-def _is_narrow(call: Decode, rows: int) -> bool:
-    """With fewer rows, finding the scales costs more than the smaller partial results save."""
-    return rows > 32 and call.q_latent.dtype == torch.bfloat16
-
-
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:
-    narrow = _is_narrow(call, call.rows)
+    can_narrow = call.q_latent.dtype == torch.bfloat16  # whose own rounding is coarser
+    narrow = can_narrow and call.rows > WIDE_ROWS
     arguments = {
         **_queries(call),
         **key_arguments(call, call.cache.latent // 2),
@@ -359,8 +358,6 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
     }
     options = {"num_warps": 4, "maxnreg": 128}
     decode = Launch(paged_decode, (target.cores, 1), arguments, options)
-    # A selection's rows are one token's heads. Otherwise a later call may have any multiple.
-    heads = call.requests.heads
-    later = (heads, 64 * heads) if call.requests.selected is None else ()
-    others = {_is_narrow(call, rows) for rows in later} - {narrow}
-    return launch_split(launch, target, call, decode, [{"NARROW": x} for x in others])
+    # A later call may have more new tokens, or fewer, unless its rows are always one token's.
+    varies = can_narrow and call.requests.heads <= WIDE_ROWS and call.requests.selected is None
+    return launch_split(launch, target, call, decode, [{"NARROW": not narrow}] if varies else [])

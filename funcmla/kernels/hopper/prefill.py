@@ -238,7 +238,7 @@ def _attend(
 
 @gluon.jit
 def ragged_prefill(
-    q_content, q_rope, k_content, k_rope, value, requests, packed, blocks, results, scale,
+    q_content, q_rope, k_content, k_rope, value, requests, packed, jobs, cleared, results, scale,
     CONTENT: gl.constexpr, VALUE: gl.constexpr, BLOCKS: gl.constexpr, KEYS: gl.constexpr,
     MODS: gl.constexpr,
 ):  # fmt: skip
@@ -251,7 +251,7 @@ def ragged_prefill(
             (_attend, (shared, requests, results, scale, VALUE, gl.constexpr(0), MODS)),
             (_attend, (shared, requests, results, scale, VALUE, gl.constexpr(1), MODS)),
             (load, (shared, (q_content, q_rope), (k_content, k_rope), value, packed, CONTENT)),
-            (draw_blocks, (shared, requests, packed, blocks, results)),
+            (draw_blocks, (shared, requests, packed, jobs, cleared, results)),
         ],
         [4, 1, 1],
         [240, 24, 24],
@@ -295,12 +295,14 @@ def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Ten
         "KEYS": keys,
     }
 
-    def start(count: int, shared: dict[str, Any]) -> None:
-        # A schedule comes with its counter zeroed. Without one, the first blocks wait for nothing.
-        counter, grid = shared["packed"].schedule, (1 - shared["packed"].scheduled, 1)
-        launch(Launch(clear_counter, grid, {"counter": counter}, {"num_warps": 1}))
+    def start(jobs: int, shared: dict[str, Any]) -> None:
+        packed = shared["packed"]
+        # No counter is needed if all jobs but the padding's start at once. A schedule has its own.
+        clears = not packed.scheduled and jobs - call.requests.heads * packed.parts > target.cores
+        grid = 1 if clears else 0, 1
+        launch(Launch(clear_counter, grid, {"schedule": packed.schedule}, {"num_warps": 1}))
+        given = arguments | shared | {"jobs": jobs, "cleared": int(clears)}
         options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
-        grid = min(count, target.cores), 1
-        launch(Launch(ragged_prefill, grid, arguments | shared | {"blocks": count}, options))
+        launch(Launch(ragged_prefill, (min(jobs, target.cores), 1), given, options))
 
     return launch_parts(launch, target, call, 128, start)

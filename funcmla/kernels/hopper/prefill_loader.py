@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from funcmla.kernels.device.dependent_launch import let_next_kernel_start, wait_for_previous_kernel
 from funcmla.kernels.device.prefill_work import Block, find_block, has_work
 from funcmla.kernels.device.requests import Sight, ceil_div, clamp
-from funcmla.kernels.device.schedule import count_of_jobs
+from funcmla.kernels.device.schedule import COUNTER, count_of_jobs
 from funcmla.kernels.hopper.barriers import barriers, signal, wait_for, wait_until_free
 from funcmla.kernels.hopper.descriptors import load_tile
 from funcmla.kernels.hopper.layouts import TILE, threads
@@ -58,9 +58,9 @@ def allocate(dtype: gl.constexpr, BLOCKS: gl.constexpr, KEYS: gl.constexpr, COLU
 
 
 @gluon.jit
-def clear_counter(counter):
+def clear_counter(schedule):
     let_next_kernel_start()
-    gl.store(counter, 0)
+    gl.store(schedule + COUNTER, 0)
 
 
 @gluon.jit
@@ -80,21 +80,25 @@ def announced(shared, n):
 
 
 @gluon.jit
-def draw_blocks(shared, requests, packed, blocks, results):
+def draw_blocks(shared, requests, packed, jobs, cleared, results):
     KEYS: gl.constexpr = shared.key_tiles.shape[1]
     number, n = gl.program_id(0), 0
-    if packed.scheduled:
+    # If the kernel before this one is `clear_counter`, the inputs were ready before it began.
+    if cleared == 0:
         wait_for_previous_kernel()
-        blocks = gl.minimum(count_of_jobs(packed.schedule, threads()), blocks)
-    while number < blocks:
+    if packed.scheduled:
+        jobs = gl.minimum(count_of_jobs(packed.schedule, threads()), jobs)
+    while number < jobs:
         block = find_block(requests, packed, number, threads(), 128, KEYS)
         if has_work(requests, block, results, gl.arange(0, 128, threads().type.layout)):
             # A block that sees no key takes one hidden tile, and so ends like any other.
             _announce(shared, n, block, gl.maximum(ceil_div(block.seen_by_any, KEYS), 1))
             wait_for(shared.wanted, n)
             n += 1
-        wait_for_previous_kernel()
-        number = gl.num_programs(0) + gl.atomic_add(packed.schedule, 1, sem="relaxed")
+        if cleared | packed.scheduled:
+            wait_for_previous_kernel()
+            number = gl.atomic_add(packed.schedule + COUNTER, 1, sem="relaxed")
+        number += gl.num_programs(0)
     write_note(shared.notes, n, ())
     let_next_kernel_start()
 

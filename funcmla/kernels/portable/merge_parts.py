@@ -24,16 +24,17 @@ def _merge_rows(results, row, parts, most, rows, VALUE: tl.constexpr, COLUMNS: t
         loaded, earlier = (), top
         for i in tl.static_range(AT_ONCE):
             source = (first + i) * rows + row
-            part_lse = tl.load(part_lses + source, live & (first + i < parts), -float("inf"))
+            exists = live & (first + i < parts)
+            part_lse = tl.load(part_lses + source, exists, -float("inf"))
             at = part_outs.base + (source[:, None] * VALUE + columns[None, :])
-            values = tl.load(at, within(part_lse != -float("inf"), columns, VALUE), 0.0)
-            loaded += ((values, part_lse),)
+            loaded += ((tl.load(at, within(exists, columns, VALUE)), part_lse),)
             top = tl.maximum(top, part_lse)
         shrink = tl.exp2((earlier - top) * LOG2_E)
         total, sums = total * shrink, sums * shrink[:, None]
         for i in tl.static_range(AT_ONCE):
             values, part_lse = loaded[i]
             weight = tl.exp2((part_lse - top) * LOG2_E)
+            values = tl.where(part_lse[:, None] == -float("inf"), 0.0, values)
             total, sums = total + weight, sums + values * weight[:, None]
     norm, row_lse = softmax_end(top, total)
     result, row_lse = finish_rows(

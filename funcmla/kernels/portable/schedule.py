@@ -12,6 +12,7 @@ from funcmla.kernels.device.dependent_launch import let_next_kernel_start
 from funcmla.kernels.device.requests import MAX_LENGTH, ceil_div, clamp, load_start
 from funcmla.kernels.device.schedule import (
     COLUMNS,
+    COUNTER,
     FIRST_JOB,
     FIRST_TOKEN,
     PARTS,
@@ -22,9 +23,10 @@ from funcmla.kernels.device.schedule import (
 
 START_UP, SATURATING = tl.constexpr(prefill_parts.START_UP), tl.constexpr(prefill_parts.SATURATING)
 MERGING, EACH_STATE = tl.constexpr(prefill_parts.MERGING), tl.constexpr(prefill_parts.EACH_STATE)
-# The limits fall from 1.5 times a core's share of the work to an eighth of that. So cutting adds
-# fewer than `MOST_WAVES` jobs a core.
 TRIALS = tl.constexpr(16)
+# The limits span three octaves, up from this much of a core's share of the work. So cutting adds
+# fewer than `MOST_WAVES` jobs a core, for which the grid has room.
+LEAST_LIMIT = tl.constexpr(1.125 / prefill_parts.MOST_WAVES)
 
 
 @triton.jit
@@ -52,16 +54,18 @@ def schedule_blocks(
     schedule, query_start, key_start, size, tokens, heads, keys, most_parts, rows, cores,
     EARLY: tl.constexpr,
 ):  # fmt: skip
+    """Writes the table that `device/schedule.py` reads. Its tensors are `[trial, request]`."""
     if EARLY:
         let_next_kernel_start()
-    tl.store(schedule, 0)
+    tl.store(schedule + COUNTER, 0)
     request, trial = tl.arange(0, COLUMNS)[None, :], tl.arange(0, TRIALS)[:, None]
     start, stop = _range(query_start, request, size, tokens)
     key_from, key_to = _range(key_start, request, size, keys)
     length = tl.where(request < size, tl.minimum(key_to - key_from, MAX_LENGTH), 0)
     blocks = ceil_div(stop - start, rows) * heads
     share = tl.sum(blocks * length.to(tl.float32)) / cores
-    limit = clamp(1.5 * share * tl.exp2(trial * -0.2), START_UP, MAX_LENGTH).to(tl.int32)
+    limit = LEAST_LIMIT * share * tl.exp2(3 - trial * (3 / (TRIALS - 1)))
+    limit = clamp(limit, START_UP, MAX_LENGTH).to(tl.int32)
     parts = clamp(ceil_div(length, limit), 1, most_parts)
     jobs, time = blocks * parts, ceil_div(length, parts) + START_UP
     begun, attending = _longest_first(request, size, jobs, time, cores)
