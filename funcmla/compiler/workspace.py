@@ -133,7 +133,7 @@ def _expanded(options: _Options, cache: Cache, weights: Weights, limits: Limits,
         # This chunk's stored rows and the next one's, as sent and as received.
         each_key += 2 * 2 * (stored_width(cache) * cache.pages.itemsize + INDEX)
     states = rows * (value * FLOAT32 + value * size + 2 * FLOAT32)
-    states += most_rows(rows, _cores(cache)) * (value + 1) * FLOAT32
+    states += most_rows(rows, _cores(cache)) * (value + 2) * FLOAT32
     mask_bits = min((limits.tokens + 128) * (keys // 8 + 32), MOST_MASK_BYTES)
     spans = 4 * FLOAT32 * (limits.tokens + limits.requests)
     joined_weights = latent * expansion

@@ -58,7 +58,7 @@ def _results(call: Prefill, parts: int) -> Results:
     else:
         out, wide = call.out, floats(0) if call.carry is None else call.carry
     rows = parts * call.requests.tokens * call.requests.heads if parts > 1 else 0
-    states = dense(floats(rows, call.value.shape[2])), floats(rows)
+    states = dense(floats(rows, call.value.shape[2])), floats(rows, 2)
     flags = int(call.carry is not None), int(stays_wide)
     return Results(dense(out), dense(wide), call.lse, *flags, *states)
 
@@ -100,6 +100,7 @@ def _merging(target: Target, call: Prefill, packed: Packed, results: Results) ->
         "schedule": packed.schedule,
         "rows": rows,
         "heads": call.requests.heads,
+        "scale": call.scale if call.mods.score is None else float(call.mods.cap or 1),
         "VALUE": width,
         "ROWS": (each := max(1024 // columns, 1)),
         "COLUMNS": columns,

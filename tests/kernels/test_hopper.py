@@ -72,8 +72,10 @@ def test_partial_results_keep_values_beyond_float16s_range(stored, exponent):
     for lengths in [((1,), (9001,)), ((1,) * 9, (2000,) * 9), ((1,) * 60, (2000,) * 60)]:
         case = Case(*lengths, 64, DEEPSEEK, 64, absorbed=True)
         (q, cache, batch), values = in_float8(case, case.values(BF16, "cuda"), 1.0)
-        larger = {"scale": power} if stored == FLOAT8 else {"pages": cache.pages.to(BF16) * power}
-        out, lse = attend(case.scale, q / power, replace(cache, **larger), batch)
+        cache = replace(cache, scale=power)
+        if stored == BF16:
+            cache = replace(cache, pages=cache.pages.to(BF16) * power, scale=None)
+        out, lse = attend(case.scale, q / power, cache, batch)
         assert_equal_states((out / power, lse), case.expected(values))
 
 

@@ -49,6 +49,20 @@ def test_parts_merge_into_a_carry_on_every_rank(kernels, device, in_parts, mods)
     assert_equal_states(fm.merge(*states), case.expected(values, **mods))
 
 
+@pytest.mark.parametrize("scale", [1.0, 0.3])
+def test_parts_are_weighed_exactly_however_large_the_scores(kernels, device, in_parts, scale):
+    # The scores are exact in float32, but an LSE near them could not hold a part's total.
+    q, k = (torch.zeros(n, 1, 16, dtype=F16, device=device) for n in (1, 1100))
+    q[..., 0], k[..., 0], q[..., 1], k[::5, :, 1] = 2048, 4096, 1, 2
+    v = torch.linspace(-2, 2, 1100).to(device, F16)[:, None, None].repeat(1, 1, 16)
+    starts = ints(device, [0, 1], [0, 1100])
+    options = {"max_query_len": 1, "scale": scale, "causal": False}
+    state = fm.varlen_attention(q, k, v, *starts, **options, backend=kernels)
+    exact = fm.varlen_attention(q.double(), k.double(), v.double(), *starts, **options)
+    torch.testing.assert_close(state.out.double(), exact.out, atol=1e-3, rtol=0)
+    torch.testing.assert_close(state.lse, exact.lse.float())
+
+
 def test_few_queries_on_long_keys_are_split_unasked(kernels, device):
     case = Case((2,), (3000,), 1, NARROW, page_size=16)
     values, attend = case.values(F16, device), fm.jit(fm.attention(case.scale), backend=kernels)

@@ -124,7 +124,7 @@ def test_decode_is_eight_steps_and_one_variant_of_the_kernel(monkeypatch, kind):
     steps, variants = Computations(), set()
 
     def launch(what):
-        steps.names.append(what.name)
+        steps.names.extend([what.name] * all(what.grid))  # an empty grid only loads a kernel
         variants.update([what.variant] * (what.name == KERNEL))
 
     use_kernels(monkeypatch, TARGETS["sm_90"], launch)

@@ -44,7 +44,7 @@ class Results(NamedTuple):
     resumes: Any
     stays_wide: Any
     part_outs: Any
-    part_lses: Any
+    part_softmax: Any  # `top`, not yet scaled, and `total`: a large LSE would round the total away
 
 
 class Block(NamedTuple):
@@ -161,12 +161,21 @@ def first_row(requests, block):
 
 @triton.jit
 def ending(results, block):
-    """Returns the block's own `wide`, `lse`, `resumes` and `stays_wide`, as pointers and flags."""
-    wide, lse = results.wide.base, results.lse
+    """Returns the block's own `wide`, `resumes` and `stays_wide`, as a pointer and two flags."""
+    wide = results.wide.base
     if block.part >= 0:
-        wide, lse = results.part_outs.base, results.part_lses
+        wide = results.part_outs.base
     resumes = (block.part < 0) & (results.resumes != 0)
-    return wide, lse, resumes, (block.part >= 0) | (results.stays_wide != 0)
+    return wide, resumes, (block.part >= 0) | (results.stays_wide != 0)
+
+
+@triton.jit
+def store_softmax(results, block, row, live, row_lse, top, total):
+    if block.part < 0:
+        tl.store(results.lse + row, row_lse, live)
+    else:
+        tl.store(results.part_softmax + 2 * row, top, live)
+        tl.store(results.part_softmax + 2 * row + 1, total, live)
 
 
 @triton.jit
@@ -174,11 +183,11 @@ def has_work(requests, block, results, index):
     """Returns whether a block must be attended. `index` is an arange as long as a block.
 
     A block that sees no key of this chunk leaves a carried state as it is, if that stays wide. A
-    part without keys needs only its LSEs, which are written here.
+    part without keys needs only its totals, which are written here.
     """
     if (block.seen_by_any == 0) & (block.part >= 0):
-        at = results.part_lses + first_row(requests, block) + index * requests.heads
-        tl.store(at, -float("inf"), index < block.rows)
+        row = first_row(requests, block) + index * requests.heads
+        tl.store(results.part_softmax + 2 * row + 1, 0.0, index < block.rows)
     must_write = ((results.resumes == 0) | (results.stays_wide == 0)) & (block.part < 0)
     return (block.rows > 0) & ((block.seen_by_any > 0) | must_write)
 

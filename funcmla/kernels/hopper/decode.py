@@ -175,7 +175,7 @@ def _score(
             signal(shared.scored, tile)
             tile += 1
 
-        norm, row_lse = settled(scale, top, total, shared.ropes.dtype, MODS)
+        norm, row_lse, _ = settled(scale, top, total, shared.ropes.dtype, MODS)
         shared.norms.index(pieces % TILES).store(norm)
         signal(shared.summed, pieces)
         row = gl.arange(0, 64, rows)

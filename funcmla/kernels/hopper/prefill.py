@@ -25,7 +25,13 @@ from funcmla.kernels.device.mods import (
     rescored,
     stencil_bits,
 )
-from funcmla.kernels.device.prefill_work import clear_tiles, ending, finish_rows, first_row
+from funcmla.kernels.device.prefill_work import (
+    clear_tiles,
+    ending,
+    finish_rows,
+    first_row,
+    store_softmax,
+)
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.hopper.barriers import signal, wait_for
 from funcmla.kernels.hopper.copies import prefetch_integers, store_sums
@@ -197,24 +203,25 @@ def _attend_block(
     wait_for(shared.values_loaded, stop - 1)
     values = shared.value_tiles.index((stop - 1) % STAGES)
     summing = warpgroup_mma(weights, values, sums, is_async=True)
-    norm, lse = settled(scale, top, total, shared.value_tiles.dtype, MODS)
+    norm, lse, total = settled(scale, top, total, shared.value_tiles.dtype, MODS)
     sums, weights, norm, lse = warpgroup_mma_wait(0, deps=[summing, weights, norm, lse])
     signal(shared.values_freed, stop - 1)
-    return sums, _per_row(norm, sums), _per_row(lse, sums)
+    softmax = _per_row(top, sums), _per_row(total, sums)
+    return sums, _per_row(norm, sums), _per_row(lse, sums), softmax
 
 
 @gluon.jit
 def _store(state, requests, block, results, VALUE: gl.constexpr, GROUP: gl.constexpr):
-    sums, norm, row_lse = state
-    wide, lse, resumes, stays_wide = ending(results, block)
+    sums, norm, row_lse, softmax = state
+    wide, resumes, stays_wide = ending(results, block)
     first = first_row(requests, block) + GROUP * 64 * requests.heads
     rows, index = block.rows - GROUP * 64, gl.arange(0, 64, each_row(sums.type.layout))
     row, live = first + index * requests.heads, index < rows
     columns = gl.arange(0, sums.shape[1], each_column(sums.type.layout))
     result, row_lse = finish_rows(
-        sums, norm, row_lse, wide, lse, row, live, columns, resumes, VALUE
+        sums, norm, row_lse, wide, results.lse, row, live, columns, resumes, VALUE
     )
-    gl.store(lse + row, row_lse, live)
+    store_softmax(results, block, row, live, row_lse, softmax[0], softmax[1])
     if stays_wide:
         store_sums(wide, first, requests.heads, rows, result, 0, VALUE)
     else:

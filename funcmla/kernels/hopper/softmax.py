@@ -81,7 +81,7 @@ def _log2(x):
 
 @gluon.jit
 def settled(scale, top, total, dtype: gl.constexpr, MODS: gl.constexpr):
-    """Does what `softmax_end` does, given that the sums took the weights as `dtype`.
+    """Returns what `softmax_end` does, and the true total. The sums took the weights as `dtype`.
 
     The largest weight counts in the total as it did in the sums, so one key gives its own value.
     """
@@ -90,4 +90,4 @@ def settled(scale, top, total, dtype: gl.constexpr, MODS: gl.constexpr):
     largest = gl.exp2(gl.fma(top, factor, -_peak(top, factor)))
     total /= largest
     norm = gl.where(total == 0, 0.0, 1 / (total * largest.to(dtype).to(gl.float32)))
-    return norm, top * scale + _log2(total) * LN_2
+    return norm, top * scale + _log2(total) * LN_2, total

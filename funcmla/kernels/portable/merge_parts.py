@@ -7,36 +7,36 @@ from funcmla.kernels.device.dependent_launch import wait_for_previous_kernel
 from funcmla.kernels.device.prefill_work import finish_rows
 from funcmla.kernels.device.rows import store_rows, within
 from funcmla.kernels.device.schedule import parts_of_tokens
-from funcmla.kernels.device.softmax import FLOOR, LOG2_E, softmax_end
+from funcmla.kernels.device.softmax import FLOOR, base_two, softmax_end
 
 AT_ONCE = tl.constexpr(8)  # parts: this kernel's time is mostly the latency of its loads
 
 
 @triton.jit
-def _merge_rows(results, row, parts, most, rows, VALUE: tl.constexpr, COLUMNS: tl.constexpr):
+def _merge_rows(results, row, parts, most, rows, scale, VALUE: tl.constexpr, COLUMNS: tl.constexpr):
     """Ends the rows that have several `parts` as prefill ends the others."""
     ROWS: tl.constexpr = row.shape[0]
-    out, wide, lse, resumes, stays_wide, part_outs, part_lses = results
+    out, wide, lse, resumes, stays_wide, part_outs, part_softmax = results
     columns, live = tl.arange(0, COLUMNS), (row < rows) & (parts > 1)
     top, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, most, AT_ONCE):
         loaded, earlier = (), top
         for i in tl.static_range(AT_ONCE):
-            source = (first + i) * rows + row
-            exists = live & (first + i < parts)
-            part_lse = tl.load(part_lses + source, exists, -float("inf"))
+            source, exists = (first + i) * rows + row, live & (first + i < parts)
+            part_total = tl.load(part_softmax + 2 * source + 1, exists, 0.0)
+            part_top = tl.where(part_total == 0, FLOOR, tl.load(part_softmax + 2 * source, exists))
             at = part_outs.base + (source[:, None] * VALUE + columns[None, :])
-            loaded += ((tl.load(at, within(exists, columns, VALUE)), part_lse),)
-            top = tl.maximum(top, part_lse)
-        shrink = tl.exp2((earlier - top) * LOG2_E)
+            loaded += ((tl.load(at, within(exists, columns, VALUE)), part_top, part_total),)
+            top = tl.maximum(top, part_top)
+        shrink = tl.exp2((earlier - top) * base_two(scale))
         total, sums = total * shrink, sums * shrink[:, None]
         for i in tl.static_range(AT_ONCE):
-            values, part_lse = loaded[i]
-            weight = tl.exp2((part_lse - top) * LOG2_E)
-            values = tl.where(part_lse[:, None] == -float("inf"), 0.0, values)
+            values, part_top, part_total = loaded[i]
+            weight = part_total * tl.exp2((part_top - top) * base_two(scale))
+            values = tl.where(part_total[:, None] == 0, 0.0, values)
             total, sums = total + weight, sums + values * weight[:, None]
-    norm, row_lse = softmax_end(top, total)
+    norm, row_lse = softmax_end(top * scale, total)
     result, row_lse = finish_rows(
         sums, norm, row_lse, wide.base, lse, row, live, columns, resumes, VALUE
     )
@@ -50,10 +50,10 @@ def _merge_rows(results, row, parts, most, rows, VALUE: tl.constexpr, COLUMNS: t
 
 @triton.jit
 def merge_parts(
-    results, most_parts, scheduled, schedule, rows, heads,
+    results, most_parts, scheduled, schedule, rows, heads, scale,
     VALUE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """A part whose LSE is -inf may hold anything."""
+    """A part whose total is 0 may hold anything. `scale` is what the tops still lack."""
     for first in tl.range(
         tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS, disable_licm=True
     ):
@@ -66,4 +66,4 @@ def merge_parts(
         if EARLY and (most > 1) | (first == 0):
             wait_for_previous_kernel()
         if most > 1:
-            _merge_rows(results, row, parts, most, rows, VALUE, COLUMNS)
+            _merge_rows(results, row, parts, most, rows, scale, VALUE, COLUMNS)

@@ -23,6 +23,7 @@ from funcmla.kernels.device.prefill_work import (
     finish_rows,
     first_row,
     has_work,
+    store_softmax,
 )
 from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.device.rows import load_rows, offsets, store_rows
@@ -114,13 +115,13 @@ def ragged_prefill(
         row = first_row(requests, block) + tl.arange(0, ROWS) * requests.heads
         columns = tl.arange(0, VALUE_COLUMNS)
         norm, row_lse = softmax_end(top * remaining_scale(scale, MODS), total)
-        wide, lse, resumes, stays_wide = ending(results, block)
+        wide, resumes, stays_wide = ending(results, block)
         result, row_lse = finish_rows(
-            sums, norm, row_lse, wide, lse, row, live, columns, resumes, VALUE
+            sums, norm, row_lse, wide, results.lse, row, live, columns, resumes, VALUE
         )
         # Several warps may hold one row, and all must have read its carried LSE.
         tl.debug_barrier()
-        tl.store(lse + row, row_lse, live)
+        store_softmax(results, block, row, live, row_lse, top, total)
         if stays_wide:
             store_rows(wide, row, live, columns, result, VALUE)
         else:
