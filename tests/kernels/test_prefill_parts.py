@@ -38,7 +38,13 @@ def test_parts_of_packed_keys_merge_to_the_whole(kernels, device, in_parts, caus
 
 
 @pytest.mark.parametrize(
-    "mods", [{}, {"mask_mod": fm.sliding_window(420), "score_mod": fm.alibi(2)}], ids=["", "mods"]
+    "mods",
+    [
+        {},
+        {"mask_mod": fm.sliding_window(420), "score_mod": fm.alibi(2)},
+        {"score_mod": fm.soft_cap(5.0)},
+    ],
+    ids=["", "mods", "cap"],
 )
 def test_parts_merge_into_a_carry_on_every_rank(kernels, device, in_parts, mods):
     case = Case((3, 0, 130), (1400, 50, 700), 2, NARROW, page_size=16)
