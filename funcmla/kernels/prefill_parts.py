@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 MOST_WAVES = 6  # of parts over the cores, which bounds the memory of the partial states
 MOST_PARTS = 64
-TILE = 128  # keys: a part is a whole number of these
+TILE = 128  # keys: a part is priced as a whole number of these
 MOST_SCHEDULED = 31  # requests: with the padding, one for each thread of a warp
 START_UP = 250  # loading a part's queries and storing its result
 MERGING, EACH_STATE = 300, 3  # the kernel that merges, and each part's state that it reads
