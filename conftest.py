@@ -7,9 +7,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from benchmarks import stand_in
+
 ON_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 ON_HOPPER = ON_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+LABEL = pytest.StashKey[str]()
 
 if not ON_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -22,6 +25,24 @@ settings.register_profile(
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
 
 
+def pytest_addoption(parser):
+    about = "on sm_90, test that target's kernels, as a stand-in for its cards"
+    parser.addoption("--stand-in", choices=stand_in.TARGETS, help=about)
+
+
+def pytest_configure(config):
+    if name := config.getoption("stand_in"):
+        try:
+            config.stash[LABEL] = stand_in.stand_in_for(name)
+        except ValueError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if LABEL in config.stash:
+        terminalreporter.write_line(f"{config.stash[LABEL]} {torch.cuda.get_device_name()}")
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes():
     # The workers fill the cores, so a thread pool in one, or in a child of one, would only spin.
@@ -32,7 +53,7 @@ def pytest_runtest_setup(item):
     for marker, present, need in (
         ("kernels", HAS_TRITON, "Triton"),
         ("gpu", ON_GPU and HAS_TRITON, "a GPU"),
-        ("hopper", ON_HOPPER and HAS_TRITON, "an sm_90 GPU"),
+        ("hopper", ON_HOPPER and HAS_TRITON and LABEL not in item.config.stash, "an sm_90 GPU"),
         ("thorough", settings.default is settings.get_profile("thorough"), "the thorough profile"),
     ):
         if item.get_closest_marker(marker) and not present:

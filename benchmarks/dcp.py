@@ -7,7 +7,7 @@ from itertools import product
 import torch
 
 import funcmla as fm
-from benchmarks.timing import race
+from funcmla.doctor.timing import race
 
 REQUESTS, LOCAL_KEYS = 64, 4096
 

@@ -15,7 +15,7 @@ from benchmarks import command
 from benchmarks.host import BURST, ROUNDS, timed
 from benchmarks.inputs import ints, normal, paged
 from benchmarks.results import is_wrong, relative_error
-from benchmarks.timing import race
+from funcmla.doctor.timing import race
 
 REQUESTS, KEYS, PAGE_SIZE = {"L1": 1, "L2": 32}, 2048, 64
 YARN = fm.Yarn(40, 4096)

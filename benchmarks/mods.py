@@ -12,7 +12,7 @@ from benchmarks.inputs import ints
 from benchmarks.peers import SCALE
 from benchmarks.results import is_wrong
 from benchmarks.steps import Step, new_step
-from benchmarks.timing import race
+from funcmla.doctor.timing import race
 
 Mods = Mapping[str, Callable[..., Tensor]]
 WINDOW, CONTEXT = 4096, 131072

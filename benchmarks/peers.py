@@ -75,8 +75,8 @@ def fa3_decode(peers: Peers, work: Decode) -> Call:
     )  # fmt: skip
 
 
-def flashinfer_decode(peers: Peers, work: Decode) -> Call:
-    """Over a float8 cache it keeps the queries in bfloat16.
+def flashinfer_decode(peers: Peers, work: Decode, backend: str = "fa3") -> Call:
+    """Over a float8 cache it keeps the queries in bfloat16. "fa2" uses only Ampere's instructions.
 
     Its plan raises on a few causal batches, whose heads do not divide its tile.
     """
@@ -89,7 +89,7 @@ def flashinfer_decode(peers: Peers, work: Decode) -> Call:
     mode = {"scale_mode": "kv-per-tensor"} if float8 else {}
     scales = {"ckv_scale": 1.0, "kpe_scale": 1.0} if float8 else {}
     space = q.new_empty(2**28, dtype=torch.uint8)
-    wrapper = peers.flashinfer.BatchMLAPagedAttentionWrapper(space, backend="fa3")
+    wrapper = peers.flashinfer.BatchMLAPagedAttentionWrapper(space, backend=backend)
     wrapper.plan(
         steps(batch, new), page_starts, used, lengths, heads, work.latent, work.rope, page,
         new > 1, SCALE, q.dtype, pages.dtype, **mode,
@@ -131,10 +131,12 @@ def decoders(peers: Peers, work: Decode) -> Plans:
         ]
     else:
         usual = work.latent in (256, 512)
+        for_flashinfer = peers.flashinfer and usual and work.rope == 64
         able = [
             ("FlashMLA", flashmla, for_flashmla),
             ("FA3", fa3_decode, peers.fa3 and usual and work.rope <= 64),
-            ("FlashInfer", flashinfer_decode, peers.flashinfer and usual and work.rope == 64),
+            ("FlashInfer", flashinfer_decode, for_flashinfer),
+            ("FlashInfer fa2", partial(flashinfer_decode, backend="fa2"), for_flashinfer),
             ("vLLM Triton", vllm_triton, peers.triton_mla),
         ]
     return {name: partial(plan, peers, work) for name, plan, usable in able if usable}

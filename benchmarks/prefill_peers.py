@@ -1,6 +1,6 @@
 """The peers that attend over expanded keys, by the calling convention of `benchmarks.peers`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -46,11 +46,10 @@ def fa3(peers: Peers, work: Prefill, splits: int = 0) -> Call:
     )  # fmt: skip
 
 
-def fa3_padded(peers: Peers, work: Prefill) -> Call:
-    """With the values padded to the keys' width, which is not timed."""
+def with_padded_values(plan: Callable[[Prefill], Call], work: Prefill) -> Call:
+    """For a peer whose values must be as wide as its keys. The padding is not timed."""
     value = work.v.shape[2]
-    wide = torch.nn.functional.pad(work.v, (0, work.k.shape[2] - value))
-    call = fa3(peers, work._replace(v=wide))
+    call = plan(work._replace(v=torch.nn.functional.pad(work.v, (0, work.k.shape[2] - value))))
     return lambda: call()[..., :value]
 
 
@@ -67,12 +66,12 @@ def fa4(peers: Peers, work: Prefill) -> Call:
     )[0]  # fmt: skip
 
 
-def cudnn(work: Prefill) -> Call:
+def in_pytorch(backend: SDPBackend, work: Prefill) -> Call:
     """Its causal mask is right only where a request has as many queries as keys."""
     q, k, v = (x.transpose(1, 2) for x in work.stacked())
 
     def call() -> Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        with sdpa_kernel(backend):
             out = torch.nn.functional.scaled_dot_product_attention(
                 q, k, v, is_causal=work.causal, scale=SCALE
             )
@@ -85,12 +84,15 @@ def prefillers(peers: Peers, work: Prefill) -> Plans:
     """Those that are loaded and take this batch."""
     key, value = work.k.shape[2], work.v.shape[2]
     fits_fa3 = key == value or (key, value) == (192, 128)
+    fa2 = partial(in_pytorch, SDPBackend.FLASH_ATTENTION)
+    padded_fa3 = partial(with_padded_values, partial(fa3, peers), work)
     able = [
-        ("cuDNN", partial(cudnn, work), work.even),
+        ("cuDNN", partial(in_pytorch, SDPBackend.CUDNN_ATTENTION, work), work.even),
+        ("FA2", partial(with_padded_values, fa2, work), work.even and value <= key),
         ("FA3", partial(fa3, peers, work), peers.fa3 and fits_fa3),
         # Its own choice splits some batches that already fill the card.
         ("FA3 unsplit", partial(fa3, peers, work, 1), peers.fa3 and fits_fa3 and not work.causal),
-        ("FA3 padded", partial(fa3_padded, peers, work), peers.fa3 and not fits_fa3),
+        ("FA3 padded", padded_fa3, peers.fa3 and not fits_fa3),
         ("FA4", partial(fa4, peers, work), peers.fa4),
     ]
     return {name: plan for name, plan, usable in able if usable}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from benchmarks.problems import FLOAT8_PRODUCTS, Problem
-from benchmarks.timing import race
+from funcmla.doctor.timing import race
 
 # bfloat16 attention errs by about 3e-3. Ten times that is a wrong answer, not rounding.
 WRONG = 3e-2

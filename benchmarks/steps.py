@@ -11,7 +11,7 @@ import funcmla as fm
 from benchmarks.inputs import ints, normal, paged, sequence
 from benchmarks.peers import SCALE
 from benchmarks.results import relative_error
-from benchmarks.timing import race
+from funcmla.doctor.timing import race
 from funcmla.testing import oracle
 
 Attend = Callable[[Tensor, fm.Cache, fm.Batch, fm.Weights | None], fm.State]

@@ -10,7 +10,7 @@ from benchmarks.inputs import DEEPSEEK, Widths
 from benchmarks.loading import Peers
 from benchmarks.problems import Problem, decode, prefill
 from benchmarks.results import COLUMNS, cells, measure, print_summary, ratios, wrong
-from benchmarks.timing import ceilings
+from funcmla.doctor.timing import ceilings
 
 T = TypeVar("T")
 Make = Callable[[Peers], Problem]

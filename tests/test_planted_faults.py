@@ -169,7 +169,7 @@ FAULTS = {
     ),
     "a kernel that does not rescale its total": (
         "kernels.device.softmax:unscaled_step",
-        "total * shrink",
+        "total * shrink[:, None]",
         "total",
         ORACLE,
     ),
@@ -186,15 +186,15 @@ FAULTS = {
         IDENTITY,
     ),
     "a kernel that reads before its chunk": (
-        "kernels.portable.decode:paged_decode",
-        "piece.sight.key_from, visible_keys",
-        "piece.first_key * 0, visible_keys",
+        "kernels.portable.decode:_attend_piece",
+        "piece.sight.key_from",
+        "piece.first_key * 0",
         CHUNKED,
     ),
     "a kernel that reads unused slots": (
-        "kernels.portable.decode:paged_decode",
-        "KeyTile(tile, rows, live,",
-        "KeyTile(tile, rows, key >= 0,",
+        "kernels.portable.decode:_attend_piece",
+        "KeyTile(source, rows, live,",
+        "KeyTile(source, rows, key >= 0,",
         ORACLE,
     ),
     "a merge of splits that skips one": (

@@ -6,7 +6,7 @@ from benchmarks import command
 from benchmarks.results import COLUMNS, Result, cells, measure, print_summary, ratios, wrong
 from benchmarks.sparse.peers import IndexPeers
 from benchmarks.sparse.rows import ATTENTION, INDEXER, PACKED, ROWS, describe, problem
-from benchmarks.timing import ceilings
+from funcmla.doctor.timing import ceilings
 
 GROUPS = {
     "bfloat16, one token": [row for row, x in ATTENTION.items() if x[1] * x[2] == 1],

@@ -190,6 +190,6 @@ def _kernels(backend: str, target: Target, device: torch.device) -> Chosen:
         return _without_kernels(backend, f"the kernels need sm_80 or later, not {target.name}")
     if backend == "hopper" and target.name != "sm_90":
         raise ValueError(f'backend="hopper" needs an sm_90 GPU, not {target.name}; use "auto"')
-    gpu = device.index if target.capability else None
+    gpu = None if target is INTERPRETER else device.index
     launch = partial(run, device=device, retry=backend != "auto")
     return KernelPrimitives(backend, target, launch, gpu=gpu)

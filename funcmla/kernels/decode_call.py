@@ -76,7 +76,7 @@ def launch_split(
     target: Target,
     call: Decode,
     decode: Launch,
-    other_tiles: Sequence[dict[str, int]] = (),
+    other_tiles: Sequence[Launch] = (),
 ) -> tuple[Tensor, Tensor]:
     """Adds the shared arguments to a decode kernel's own, runs it, and then `combine`.
 
@@ -124,7 +124,7 @@ def launch_split(
     if even is None or even[0] % even[2]:  # otherwise no item was split
         helpers = min(2 * -(-min(rows, call.rows) // 8), 8)
         launch(_combining(target, arguments, (lanes * helpers, parts)))
-    for tile in other_tiles:
-        launch(Launch(kernel, (0, 0), arguments | tile, options))
-        launch(_combining(target, arguments | tile, (0, 0)))
+    for other in other_tiles:
+        launch(Launch(kernel, (0, 0), arguments | other.arguments, other.options))
+        launch(_combining(target, arguments | other.arguments, (0, 0)))
     return out, lse

@@ -1,5 +1,6 @@
 """The GPUs that kernels are built for."""
 
+import os
 from functools import cache
 from typing import NamedTuple
 
@@ -45,6 +46,7 @@ INTERPRETER = Target("interpreter", 3, 232_448)
 
 @cache
 def target_of(device: torch.device) -> Target:
+    """Returns what Triton will compile for, which its `TRITON_OVERRIDE_ARCH` may change."""
     found = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         name = found.gcnArchName.split(":")[0]
@@ -52,4 +54,6 @@ def target_of(device: torch.device) -> Target:
     else:
         name = f"sm_{found.major}{found.minor}"
         shared = found.shared_memory_per_block_optin  # type: ignore[attr-defined,unused-ignore]
+        if other := TARGETS.get(os.environ.get("TRITON_OVERRIDE_ARCH", "").replace("sm", "sm_")):
+            name, shared = other.name, min(shared, other.shared_bytes)
     return Target(name, found.multi_processor_count, shared)

@@ -1,11 +1,11 @@
 """Tile shapes and launch options. Nothing is tuned at run time.
 
-A tile depends on the target, the widths and the head count, never on lengths, so serving does not
-recompile. Hopper's float8 tiles are the exception, and so are all compiled together.
+A tile depends on the target and the widths, and in decode on a request's heads × new tokens.
+All those that a head count can take are compiled together, so that serving never recompiles.
 """
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -19,12 +19,23 @@ class Tile(NamedTuple):
     stages: int
     per_core: int = 1  # decode programs that share a core
     streamed: int = 0  # if not 0, decode holds only this many latent columns, and streams the rest
+    block: int = 512  # columns that decode loads and multiplies at once
+    pinned: int = 0  # blocks of decode's queries that stay in registers, to spare shared memory
+    branches: int = 0  # `if`s around decode's products; see `attend_tile`
+    by_warp: bool = False  # whether each warp of decode takes its own columns of the keys
+    registers: int = 0  # if not 0, the most that a thread on NVIDIA may take
 
-    def options(self, target: Target) -> dict[str, int]:
-        options = {"num_warps": self.warps, "num_stages": self.stages}
+    def options(self, target: Target) -> dict[str, Any]:
+        options: dict[str, Any] = {"num_warps": self.warps, "num_stages": self.stages}
+        if self.registers and target.capability:
+            options["maxnreg"] = self.registers
         if target.name.startswith("gfx9"):
             # The default 32 × 32 instruction would leave most of a 16-row tile's lanes idle.
             options["matrix_instr_nonkdim"] = 16
+            if self.by_warp:
+                options["waves_per_eu"] = 2
+        elif target.name == "gfx1100" and self.rows >= 64:
+            options["schedule_hint"] = "attention"  # or Triton 3.6 spills prefill's queries
         return options
 
 
@@ -36,64 +47,74 @@ class IndexTile(NamedTuple):
     stages: int
     per_core: int = 2  # programs
 
-    def options(self, target: Target) -> dict[str, int]:
+    def options(self, target: Target) -> dict[str, Any]:
         return Tile(self.columns, self.keys, self.warps, self.stages).options(target)
 
 
 class Tiles(NamedTuple):
-    """For 16-bit queries, up to DeepSeek's widths. Decode takes the first that holds the heads."""
+    """For 16-bit queries, up to DeepSeek's widths. Decode takes the first that holds the rows."""
 
     decode: tuple[Tile, ...]
-    float8: tuple[Tile, ...]  # decode again: widening the keys takes registers
+    float8: tuple[Tile, ...]  # decode over float8 that is read in pairs
+    widened: tuple[
+        Tile, ...
+    ]  # decode over rows that are widened as they are loaded, as packed ones
     prefill: Tile
-    packed: tuple[Tile, ...] = ()  # decode over packed rows; by default float8's first
 
 
-_CDNA = Tiles(
-    decode=(Tile(16, 16, 4, 2), Tile(32, 16, 4, 2)),
-    float8=(Tile(16, 16, 4, 2), Tile(32, 16, 4, 2)),
-    prefill=Tile(128, 32, 4, 2),
-)
+def _for_any_rows(decode: Tile, prefill: Tile) -> Tiles:
+    return Tiles((decode,), (decode,), (decode,), prefill)
+
+
+_BY_WARP = tuple(Tile(rows, 16, 4, 2, per_core=2, by_warp=True) for rows in (16, 32))
+_CDNA = Tiles(_BY_WARP, _BY_WARP, _BY_WARP[:1], prefill=Tile(128, 32, 4, 2))
 _SMALL_NVIDIA = Tiles(
-    decode=(Tile(16, 32, 4, 3), Tile(32, 32, 8, 2)),
-    float8=(Tile(16, 32, 8, 3), Tile(32, 32, 8, 3)),
-    prefill=Tile(128, 32, 8, 2),
+    decode=(Tile(16, 64, 8, 2, block=128, branches=1), Tile(32, 32, 8, 3, block=128, pinned=3)),
+    float8=(Tile(16, 64, 4, 3), Tile(32, 64, 8, 2, block=256)),
+    widened=(Tile(16, 32, 8, 3),),
+    prefill=Tile(128, 64, 8, 2),
 )
-_LARGE_NVIDIA = _SMALL_NVIDIA._replace(
-    decode=(Tile(16, 32, 4, 3, per_core=2), Tile(32, 32, 4, 3, per_core=2)),
+_LARGE_NVIDIA = Tiles(
+    decode=(Tile(16, 32, 4, 3, per_core=2, block=128), Tile(32, 32, 4, 3, per_core=2, block=128)),
+    float8=(Tile(16, 64, 4, 3, per_core=2), Tile(32, 64, 8, 3, block=256)),
+    widened=_SMALL_NVIDIA.widened,
     prefill=Tile(128, 64, 8, 3),
 )
-# Only sm_90's were timed. The others fit shared memory and, where they can, do not spill.
+_WIDE = Tile(64, 64, 8, 2, branches=2)
+# NVIDIA's were timed on sm_90, natively or lowered for sm_80 and sm_89. AMD's were chosen by
+# their counts of registers and instructions.
 TILES = {
     "gfx90a": _CDNA,
     "gfx942": _CDNA,
-    "gfx950": Tiles(
-        decode=(Tile(16, 32, 4, 2), Tile(32, 32, 4, 2)),
-        float8=(Tile(16, 32, 4, 2), Tile(32, 32, 4, 2)),
+    "gfx950": _CDNA._replace(
+        decode=(_BY_WARP[0]._replace(keys=32), _BY_WARP[1]),
+        # With two stages, Triton 3.9 copies pairs to shared memory four bytes at a time.
+        float8=(_BY_WARP[0]._replace(keys=32, stages=1), _BY_WARP[1]._replace(stages=1)),
         prefill=Tile(128, 64, 4, 2),
-        packed=_CDNA.float8[:1],
     ),
-    "gfx1100": Tiles((Tile(16, 16, 8, 1, 2),), (Tile(16, 16, 8, 1, 2),), Tile(64, 16, 4, 1)),
-    "sm_80": _SMALL_NVIDIA._replace(
-        decode=(Tile(16, 32, 4, 2, per_core=2), Tile(32, 64, 8, 2)),
-        float8=(Tile(16, 16, 8, 3),),
-        prefill=Tile(128, 32, 8, 3),
+    "gfx1100": _for_any_rows(Tile(16, 16, 8, 1, 2, by_warp=True), prefill=Tile(64, 16, 4, 1)),
+    "sm_80": Tiles(
+        decode=(*_SMALL_NVIDIA.decode, Tile(64, 64, 8, 2, block=128)),
+        float8=(*_SMALL_NVIDIA.float8, Tile(64, 64, 8, 3, block=256)),
+        widened=(Tile(16, 16, 8, 3),),
+        prefill=Tile(128, 64, 8, 3, registers=232),  # given all 255, ptxas spills
     ),
     "sm_86": _SMALL_NVIDIA,
     "sm_89": _SMALL_NVIDIA,
     "sm_90": _LARGE_NVIDIA._replace(
-        decode=(*_LARGE_NVIDIA.decode, Tile(64, 64, 8, 2)),
-        packed=(Tile(16, 32, 4, 3, per_core=2), Tile(64, 64, 8, 2)),
+        decode=(_LARGE_NVIDIA.decode[0], _WIDE._replace(block=256)),
+        float8=(*_LARGE_NVIDIA.float8, _WIDE),
+        widened=(Tile(16, 32, 4, 3, per_core=2), _WIDE),
     ),
     "sm_100": _LARGE_NVIDIA,
     "sm_120": _SMALL_NVIDIA,
-    "interpreter": Tiles((Tile(32, 64, 4, 1),), (Tile(32, 64, 4, 1),), Tile(64, 64, 4, 1)),
+    "interpreter": _for_any_rows(Tile(32, 64, 4, 1), prefill=Tile(64, 64, 4, 1)),
 }
 # An unknown GPU starts from these, and they shrink until they fit its shared memory.
-UNKNOWN = Tiles((Tile(16, 32, 4, 2),), (Tile(16, 32, 4, 2),), Tile(64, 32, 4, 2))
+UNKNOWN = _for_any_rows(Tile(16, 32, 4, 2), prefill=Tile(64, 32, 4, 2))
 # Exact float32 products do not use NVIDIA's matrix units, and need both operands in registers.
-_STREAMED = (Tile(16, 32, 4, 1, per_core=2, streamed=128),)
-FLOAT32 = Tiles(_STREAMED, _STREAMED, Tile(32, 16, 4, 1))
+_STREAMED = Tile(16, 32, 4, 1, per_core=2, streamed=128)
+FLOAT32 = _for_any_rows(_STREAMED, prefill=Tile(32, 16, 4, 1))
 # The Hopper kernel for float8. Fewer rows leave shared memory for more stages.
 HOPPER_FLOAT8 = (
     Tile(16, 64, 4, 5),
@@ -111,14 +132,14 @@ MOST_MASK_BYTES = 2**28  # of prefill's mask, when it is evaluated ahead as bits
 def decode_workspace(cores: int, latent: int) -> int:
     """Returns the most bytes that any decode kernel takes for its programs' partial states."""
     tables = (*TILES.values(), UNKNOWN, FLOAT32)
-    tiles = [tile for table in tables for tile in table.decode + table.float8 + table.packed]
+    tiles = [tile for table in tables for tile in table.decode + table.float8 + table.widened]
     tiles += [*HOPPER_FLOAT8, HOPPER_PACKED]
     return 4 * cores * max(tile.per_core * partial_floats(tile.rows, latent) for tile in tiles)
 
 
 def selection_workspace(cores: int, latent: int) -> int:
     """Returns the most bytes that the portable kernel takes for its programs' slots and keys."""
-    return 2 * cores * -(-latent // _STREAMED[0].streamed) * 2 * LOOKED_UP * 8
+    return 2 * cores * -(-latent // _STREAMED.streamed) * 2 * LOOKED_UP * 8
 
 
 def partial_floats(rows: int, latent: int) -> int:
@@ -155,8 +176,8 @@ def _smaller(tile: Tile) -> Tile | None:
     return tile._replace(stages=1) if tile.stages > 1 else None
 
 
-def _holding(heads: int, choices: tuple[Tile, ...]) -> Tile:
-    return next((tile for tile in choices if tile.rows >= heads), choices[-1])
+def _holding(rows: int, choices: tuple[Tile, ...]) -> Tile:
+    return next((tile for tile in choices if tile.rows >= rows), choices[-1])
 
 
 def float8_tiles(heads: int, rows: int, core_keys: int) -> tuple[Tile, list[Tile]]:
@@ -178,16 +199,14 @@ def _packed_row_bytes(latent: int, rope: int, block: int) -> int:
 
 @cache
 def decode_tile(
-    target: Target, heads: int, latent: int, rope: int, itemsize: int, float8: bool, block: int = 0
+    target: Target, rows: int, latent: int, rope: int, itemsize: int, stored: str, block: int = 0
 ) -> Tile:
-    """`block` is that of packed rows, or 0."""
+    """`stored` names the cache's field of `Tiles`. `block` is that of packed rows, or 0."""
     table, width = _table(target, itemsize), padded(latent) + padded(rope)
-    first = _holding(heads, table.float8 if float8 else table.decode)
-    if block:
-        first = _holding(heads, table.packed or table.float8[:1])
-    if first.streamed or (table is not UNKNOWN and width <= 576 and not block):
+    first = _holding(rows, getattr(table, stored))
+    if first.streamed or (table is not UNKNOWN and latent <= 512 and rope <= 64 and not block):
         return first._replace(streamed=min(first.streamed, padded(latent)))
-    tile: Tile | None = first
+    tile: Tile | None = first._replace(pinned=0)
     while tile is not None and padded(latent) <= 512:
         buffers = 1 if block else max(tile.stages, 2)
         held = ((tile.rows + buffers * tile.keys) * width + tile.rows * tile.keys) * itemsize

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import funcmla as fm
-from benchmarks.timing import race_graphs
+from funcmla.doctor.timing import race_graphs
 from funcmla.testing import Case, assert_equal_states
 from tests.helpers import assert_same_bits, both_forms, ints, long_prefill, peak_bytes
 

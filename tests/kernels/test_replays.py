@@ -33,10 +33,11 @@ class Driver:
 
     def __init__(self):
         self.launched, self.built, self.stream, self.device = [], 0, 1, 0
+        self.vendor = "cuda"
 
     def load(self, launch, device):
         kernel = object.__new__(direct_launch.Loaded)
-        metadata = SimpleNamespace(target=SimpleNamespace(backend="cuda"))
+        metadata = SimpleNamespace(target=SimpleNamespace(backend=self.vendor))
         kernel.compiled = SimpleNamespace(
             function=launch.variant, packed_metadata=None, metadata=metadata
         )
@@ -105,10 +106,12 @@ def layer(tokens=2, page_size=16, width=320, dtype=torch.bfloat16, scale=None):
 
 
 @pytest.mark.parametrize(
-    ("backend", "target"), [("hopper", "sm_90"), ("triton", "sm_90"), ("triton", "sm_80")]
+    ("backend", "target"),
+    [("hopper", "sm_90"), ("triton", "sm_90"), ("triton", "sm_80"), ("triton", "gfx942")],
 )
 @pytest.mark.parametrize("kind", ["tiles", "rows", "number", "tensor"])
 def test_a_replay_launches_what_the_full_path_would(driver, backend, target, kind):
+    driver.vendor = "hip" if target.startswith("gfx") else "cuda"
     ops, full, alive = driver.ops(backend, target), driver.ops(backend, target, None), []
     dtype = torch.float8_e4m3fn if kind in ("number", "tensor") else torch.bfloat16
     for tokens, batch in ((2, decodes()), (3, fm.host_batch([1, 2], [2, 2], [[0, 1], [2, 3]]))):
@@ -121,6 +124,11 @@ def test_a_replay_launches_what_the_full_path_would(driver, backend, target, kin
             replayed, launches = driver.call(ops, *alive[-1], batch, *scoring)
             assert replayed == (i > 0)
             assert launches == driver.call(full, *alive[-1], batch, *scoring)[1]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942", "gfx1100"])
+def test_every_vendors_gpu_gets_replays(target):
+    assert backends._kernels("auto", TARGETS[target], torch.device("cuda", 1)).gpu == 1
 
 
 class Allocations(TorchDispatchMode):

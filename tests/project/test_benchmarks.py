@@ -223,3 +223,24 @@ def test_the_sparse_model_benchmark(monkeypatch, tmp_path, device, scale):
     # Exactly 0 would mean that one attention had run twice.
     assert found["errors"]["attention"] > 0
     assert (found["stock"]["prefill_peak_bytes"] is not None) == (device == "cuda")
+
+
+def test_a_stand_in_runs_no_more_programs_on_a_core_than_its_card_would():
+    from benchmarks.stand_in import padded_shared
+
+    for needed, name, count in ((40_000, "sm_89", 2), (60_000, "sm_89", 1), (60_000, "sm_80", 2)):
+        assert 233_472 // (padded_shared(needed, name) + 1024) == count
+    with pytest.raises(torch.OutOfMemoryError, match="sm_120 lacks 110,000 bytes"):
+        padded_shared(110_000, "sm_120")
+
+
+def test_tritons_override_gives_that_targets_tiles_and_this_cards_cores(monkeypatch):
+    from funcmla.kernels.targets import target_of
+
+    card = SimpleNamespace(
+        major=9, minor=0, multi_processor_count=132, shared_memory_per_block_optin=232_448
+    )
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setenv("TRITON_OVERRIDE_ARCH", "sm89")
+    assert target_of.__wrapped__(None) == ("sm_89", 132, 101_376)

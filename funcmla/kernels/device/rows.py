@@ -11,17 +11,23 @@ def offsets(tensor, outer, inner):
 
 
 @triton.jit
+def _across(columns):
+    """Makes room for the rows. Columns in `[groups, columns]` give a tile for each group."""
+    return tl.expand_dims(columns, -2)
+
+
+@triton.jit
 def pointers(tensor, rows, columns):
-    return tensor.base + rows[:, None] + (columns.to(tl.int64) * tensor.strides[-1])[None, :]
+    return tensor.base + rows[:, None] + _across(columns.to(tl.int64) * tensor.strides[-1])
 
 
 @triton.jit
 def within(live, columns, WIDTH: tl.constexpr):
     """Returns the mask of a tile whose `columns` are an aligned run that may pass `WIDTH`."""
-    if WIDTH > 0 and WIDTH % columns.shape[0] == 0:
+    if WIDTH > 0 and WIDTH % columns.numel == 0:
         return live[:, None]
     else:
-        return live[:, None] & (columns < WIDTH)[None, :]
+        return live[:, None] & _across(columns < WIDTH)
 
 
 @triton.jit
@@ -33,5 +39,5 @@ def load_rows(tensor, rows, live, columns, WIDTH: tl.constexpr, FIRST: tl.conste
 @triton.jit
 def store_rows(base, rows, live, columns, values, WIDTH: tl.constexpr):
     """Writes rows of a contiguous `[rows, WIDTH]` tensor, rounding to its dtype."""
-    at = base + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
+    at = base + rows.to(tl.int64)[:, None] * WIDTH + _across(columns)
     tl.store(at, values.to(base.dtype.element_ty), within(live, columns, WIDTH))

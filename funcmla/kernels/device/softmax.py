@@ -40,12 +40,20 @@ def base_two(scale):
 
 
 @triton.jit
-def unscaled_step(scores, scale, top, total):
-    """Does `softmax_step` with a `top` that, like the scores, is not yet times `scale`."""
+def unscaled_step(scores, scale, top, total, LIFT: tl.constexpr = 0):
+    """Does `softmax_step` with a `top` that, like the scores, is not yet times `scale`.
+
+    A `total` of the scores' shape is left unsummed, which spares warps an exchange for each tile.
+    The weights, and so the total, are multiplied by 2^LIFT.
+    """
     factor, new_top = base_two(scale), tl.maximum(top, tl.max(scores, 1))
-    weights = tl.exp2((scores - new_top[:, None]) * factor)
+    exponents = (scores - new_top[:, None]) * factor
+    weights = tl.exp2(exponents + LIFT if LIFT else exponents)
     shrink = tl.exp2((top - new_top) * factor)
-    return weights, shrink, new_top, total * shrink + tl.sum(weights, 1)
+    if len(total.shape) == 2:
+        return weights, shrink, new_top, total * shrink[:, None] + weights
+    else:
+        return weights, shrink, new_top, total * shrink + tl.sum(weights, 1)
 
 
 @triton.jit

@@ -360,4 +360,5 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
     decode = Launch(paged_decode, (target.cores, 1), arguments, options)
     # A later call may have more new tokens, or fewer, unless its rows are always one token's.
     varies = can_narrow and call.requests.heads <= WIDE_ROWS and call.requests.selected is None
-    return launch_split(launch, target, call, decode, [{"NARROW": not narrow}] if varies else [])
+    others = [decode._replace(arguments={"NARROW": not narrow})] if varies else []
+    return launch_split(launch, target, call, decode, others)

@@ -122,4 +122,5 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
     }
     options = {"num_warps": 4, "maxnreg": 128}
     decode = Launch(float8_decode, (target.cores, 1), arguments, options)
-    return launch_split(launch, target, call, decode, [_tile_arguments(call, x) for x in others])
+    unused = [decode._replace(arguments=_tile_arguments(call, x)) for x in others]
+    return launch_split(launch, target, call, decode, unused)

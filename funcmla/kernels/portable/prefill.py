@@ -51,7 +51,9 @@ def _attend_tiles(
     group, rope_group = block.head // packed.content_heads, block.head // packed.rope_heads
     for at in range(start, stop, KEYS):
         key = at + tl.arange(0, KEYS)
-        index, live = block.key_base + key, key < stop if MASKED else tl.full([KEYS], 1, tl.int1)
+        # Masked loads would take more registers, so keys past the end repeat the last one.
+        index = block.key_base + (tl.minimum(key, stop - 1) if MASKED else key)
+        live = tl.full([KEYS], 1, tl.int1)
         scores = tl.zeros([sums.shape[0], KEYS], tl.float32)
         if CONTENT:
             keys = _load_part(k_content, index, group, live, CONTENT, query.shape[1])

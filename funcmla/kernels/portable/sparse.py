@@ -12,14 +12,9 @@ from funcmla.kernels.decode_call import Decode, launch_split
 from funcmla.kernels.device.decode_work import walking
 from funcmla.kernels.device.dependent_launch import let_next_kernel_start
 from funcmla.kernels.device.formats import PLAIN, load_scale
-from funcmla.kernels.device.latent_tiles import (
-    KeyTile,
-    load_queries,
-    opaque,
-    score_tile,
-    store_piece,
-)
-from funcmla.kernels.device.mods import Rows, mask_of, remaining_scale, rescored, weigh
+from funcmla.kernels.device.latent_sums import attend_tile, empty_state, store_piece
+from funcmla.kernels.device.latent_tiles import KeyTile, as_loaded, load_queries
+from funcmla.kernels.device.mods import Rows, mask_of
 from funcmla.kernels.device.requests import load_page
 from funcmla.kernels.device.rows import offsets
 from funcmla.kernels.device.selected_work import (
@@ -29,8 +24,7 @@ from funcmla.kernels.device.selected_work import (
     load_positions,
     next_list,
 )
-from funcmla.kernels.device.softmax import FLOOR, softmax_end
-from funcmla.kernels.portable.decode import tiled
+from funcmla.kernels.portable.tiling import has_pairs, tile_for, tiled
 from funcmla.kernels.runtime.launch import Launcher
 from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import LOOKED_UP
@@ -60,22 +54,18 @@ def _look_up(requests, table, owner, positions, slots, PAGE: tl.constexpr):
 @triton.jit
 def sparse_decode(
     q_latent, q_rope, pages, cache_scale, requests, table, split, out, lse, scale, scratch,
-    LATENT: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, WIDTHS: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, STEP: tl.constexpr, EARLY: tl.constexpr,
-    BRANCHES: tl.constexpr, MODS: tl.constexpr,
+    LATENT: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr, TILING: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, STRIDE: tl.constexpr, EARLY: tl.constexpr,
+    MODS: tl.constexpr,
 ):  # fmt: skip
-    """Unless `STEP` is 0, the rows lie that far apart, from one page to the next too.
-
-    Only two tiles of keys fit beside 64 rows of queries, and Triton would start loading the next
-    after this one's products. With `BRANCHES`, the products are inside `if`s, which it schedules
-    last. Their conditions are always true, but differ, or the two would be merged: Triton does not
-    divide a chain of products between warp groups.
-    """
-    STAGES: tl.constexpr = 2 if BRANCHES else None
+    """Unless `STRIDE` is 0, the rows lie that far apart, from one page to the next too."""
+    STAGES: tl.constexpr = 2 if TILING.branches else None
+    STEP: tl.constexpr = STRIDE // 2 if TILING.pairs else STRIDE
     dtype: tl.constexpr = q_latent.base.dtype.element_ty
-    stored_scale = 1.0 if WIDTHS.format == PLAIN else load_scale(cache_scale)
+    stored_scale = 1.0 if TILING.format == PLAIN else load_scale(cache_scale)
     scale *= stored_scale
-    COLUMNS: tl.constexpr = WIDTHS.columns
+    pages = as_loaded(pages, TILING)
+    COLUMNS: tl.constexpr = TILING.columns * TILING.blocks
     ACROSS: tl.constexpr = (LATENT + COLUMNS - 1) // COLUMNS
     first_column = tl.program_id(0) % ACROSS * COLUMNS
     slots = scratch.base + (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * 2 * ENTRIES
@@ -89,19 +79,20 @@ def sparse_decode(
             positions = load_positions(requests, piece, piece.first_key + entry)
             head = piece.first_row - token * requests.heads + tl.arange(0, ROWS)
             q_live = tl.arange(0, ROWS) < piece.rows
-            held = load_queries(q_latent, q_rope, token, head, q_live, WIDTHS)
+            held = load_queries(q_latent, q_rope, token, head, q_live, TILING)
             owner = find_owner(requests, table, token, tl.arange(0, 128))
             position, origin = token + owner.sight.shift, owner.sight.origin
             queries = Rows(owner.request, head[:, None], token, position, origin)
 
-            top, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
-            sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+            state = empty_state(held, ROWS, KEYS, TILING)
             for first in range(piece.first_key, piece.sight.key_to, ENTRIES):
                 if first > piece.first_key:
                     positions = load_positions(requests, piece, first + entry)
                 count = _look_up(requests, table, owner, positions, slots, PAGE)
                 upcoming = tl.load(slots + tl.arange(0, KEYS))
-                for done in tl.range(0, count, KEYS, num_stages=STAGES, disable_licm=ROWS > 32):
+                for done in tl.range(
+                    0, count, KEYS, num_stages=STAGES, disable_licm=TILING.crowded
+                ):
                     slot, at = upcoming, slots + done + tl.arange(0, KEYS)
                     # The loop carries the next tile's slots, so the tile's loads never wait.
                     upcoming = tl.load(at + KEYS)
@@ -112,27 +103,17 @@ def sparse_decode(
                         live = tl.max(seen.to(tl.int32), 0) > 0  # a hidden row may hold NaN
                     page, row = (slot * 0, slot) if STEP else (slot // PAGE, slot % PAGE)
                     rows = row.to(tl.int64) * STEP if STEP else offsets(pages, page, row)
-                    keys = KeyTile(pages, rows, live, (page, row))
-                    scores, latent = score_tile(
-                        held, keys, first_column, dtype, ROWS, WIDTHS,
-                        done < count if BRANCHES else None,
+                    state = attend_tile(
+                        state, held, KeyTile(pages, rows, live, (page, row)), first_column, done,
+                        requests, queries, key, seen, False, scale, dtype, TILING, MODS,
                     )  # fmt: skip
-                    if not BRANCHES or done <= count:
-                        scores = rescored(requests, scores, scale, queries, key, MODS)
-                        scores = tl.where(seen, scores, -float("inf"))
-                        weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
-                        weights, sums = weights.to(dtype), sums * shrink[:, None]
-                        if BRANCHES:  # or Triton 3.9 would compute them again in a second layout
-                            weights = opaque(weights)
-                        sums = tl.dot(weights, latent, sums, input_precision="ieee")
 
-            top *= remaining_scale(scale, MODS)
-            norm, row_lse = softmax_end(top, total)
-            result = sums * (norm * stored_scale)[:, None]
-            store_piece(split, out, lse, piece, first_column, result, row_lse, LATENT)
+            top, has_keys = store_piece(
+                state, split, out, lse, piece, first_column, scale, stored_scale, TILING, MODS
+            )
             if requests.peaks is not None:
                 peaks = requests.peaks + piece.first_row + tl.arange(0, ROWS)
-                tl.atomic_max(peaks, top, q_live & (total > 0), "relaxed")
+                tl.atomic_max(peaks, top, q_live & has_keys, "relaxed")
 
 
 def refusal(call: Decode) -> str | None:
@@ -143,10 +124,10 @@ def refusal(call: Decode) -> str | None:
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:
     rows, (pages, page_size, _) = call.cache.rows(), call.cache.pages.shape
     even = rows.strides[0] == page_size * rows.strides[1] and rows.strides[1] < 2**31
-    constants = {"STEP": rows.strides[1] if even else 0, "EARLY": target.capability >= 90}
-    decode = tiled(sparse_decode, target, call, constants)
-    # A mask's own loads might not fit in shared memory with the branches' weights.
-    decode.arguments["BRANCHES"] = decode.arguments["ROWS"] > 32 and call.mods.mask is None
+    constants = {"STRIDE": rows.strides[1] if even else 0, "EARLY": target.capability >= 90}
+    # Converted queries would be register operands of Hopper's products; see `paged_decode`.
+    heads = min(call.requests.heads, 32) if has_pairs(call) else call.requests.heads
+    decode = tiled(sparse_decode, target, call, tile_for(target, call, heads), constants)
     dtype, device = torch.int32 if pages * page_size < 2**31 else torch.int64, rows.base.device
     scratch = call.empty(math.prod(decode.grid) * 2 * LOOKED_UP, dtype=dtype, device=device)
     decode.arguments["scratch"] = dense(scratch)

@@ -11,6 +11,7 @@ _MATRIX = re.compile(r"\b(HMMA|QMMA|HGMMA|QGMMA|UTCHMMA|UTCQMMA|v_mfma|v_wmma)")
 _SPILL = re.compile(r"\b(LDL|STL|scratch_load|scratch_store)|Folded (Spill|Reload)")
 _NARROW = re.compile(r"\bLDG\S*\.[US](8|16)\b|(global|buffer)_load_([us](byte|short|8|16)|d16)")
 _DECLARED = re.compile(r"\.shared .*\.b32 \w+\[(\d+)\]")  # in inline PTX, unknown to Triton
+_INSTRUCTION = re.compile(r"\s+(?:/\*\w+\*/\s+(?:@\S+\s+)?)?([A-Za-z][\w.]*)")
 _LABEL = re.compile(r"^(\.L\w+):")
 _BRANCH = re.compile(r"\b(?:BRA|s_cbranch|s_branch)\S*\s.*?(\.L\w+)")
 
@@ -34,27 +35,48 @@ class Cost(NamedTuple):
 
 def cost_of(name: str, compiled: Any) -> Cost:
     if "amdgcn" in compiled.asm:
-        usage = code = compiled.asm["amdgcn"]
+        usage = compiled.asm["amdgcn"]
         fields = r"\.vgpr_count: +(\d+)", r"\.private_segment_fixed_size: +(\d+)"
     else:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
-            binary.write(compiled.asm["cubin"])
-            binary.flush()
-            usage = _output(triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name)
-            code = _output(triton.knobs.nvidia.nvdisasm.path, "-c", binary.name)
+        usage = _read(compiled, triton.knobs.nvidia.cuobjdump.path, "-res-usage")
         fields = r"REG:(\d+)", r"STACK:(\d+)"
     registers, spilled = (int(re.findall(field, usage)[0]) for field in fields)
-    lines = code.splitlines()
-    products = [i for i, line in enumerate(lines) if _MATRIX.search(line)]
-    loops = [lines[i] for i in _innermost_loops(lines, products)]
-    in_loop, narrow = (sum(map(bool, map(kind.search, loops))) for kind in (_SPILL, _NARROW))
+    lines = _assembly(compiled)
+    products, loop = _count(_MATRIX, lines), _main_loop(lines)
     declared = 4 * sum(map(int, _DECLARED.findall(compiled.asm.get("ptx", ""))))
     shared = compiled.metadata.shared + declared
-    return Cost(name, shared, registers, spilled, in_loop, len(products), narrow)
+    spills, narrow = _count(_SPILL, loop), _count(_NARROW, loop)
+    return Cost(name, shared, registers, spilled, spills, products, narrow)
 
 
-def _output(*command: str) -> str:
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def cost_and_loop(name: str, compiled: Any) -> tuple[Cost, list[str]]:
+    """Returns the cost, and the name of each instruction in the main loop."""
+    found = map(_INSTRUCTION.match, _main_loop(_assembly(compiled)))
+    return cost_of(name, compiled), [instruction[1] for instruction in found if instruction]
+
+
+def _assembly(compiled: Any) -> list[str]:
+    code: str = compiled.asm.get("amdgcn") or _read(
+        compiled, triton.knobs.nvidia.nvdisasm.path, "-c"
+    )
+    return code.splitlines()
+
+
+def _read(compiled: Any, *command: str) -> str:
+    """Returns what one of NVIDIA's tools says of a kernel's binary."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+        binary.write(compiled.asm["cubin"])
+        binary.flush()
+        return subprocess.check_output([*command, binary.name], text=True)
+
+
+def _count(kind: re.Pattern[str], lines: list[str]) -> int:
+    return sum(map(bool, map(kind.search, lines)))
+
+
+def _main_loop(lines: list[str]) -> list[str]:
+    products = [i for i, line in enumerate(lines) if _MATRIX.search(line)]
+    return [lines[i] for i in sorted(_innermost_loops(lines, products))]
 
 
 def _innermost_loops(lines: list[str], around: list[int]) -> set[int]:

@@ -23,7 +23,7 @@ class Launch(NamedTuple):
     kernel: Any
     grid: tuple[int, int]
     arguments: dict[str, Any]
-    options: dict[str, int]
+    options: dict[str, Any]
 
     @property
     def name(self) -> str:

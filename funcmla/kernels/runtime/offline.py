@@ -6,7 +6,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 
-from funcmla.kernels.runtime.costs import Cost, cost_of
+from funcmla.kernels.runtime.costs import cost_of
 from funcmla.kernels.runtime.launch import CompileError, Launch
 from funcmla.kernels.targets import Target
 
+Measure = Callable[[str, Any], Any]  # of a kernel's name, and what Triton compiled
 
-def build(launches: Sequence[Launch], target: Target) -> list[Cost]:
+
+def build(launches: Sequence[Launch], target: Target, measure: Measure = cost_of) -> list[Any]:
     """Compiles each launch for `target` and returns the costs. Each must be `without_tensors`."""
     if not triton.knobs.runtime.interpret:
-        return [_build(launch, target) for launch in launches]
+        return [measure(launch.name, _build(launch, target)) for launch in launches]
     # Importing Triton to interpret fixes its own device functions as interpreted ones.
     named = [
         launch._replace(kernel=(launch.kernel.fn.__module__, launch.kernel.fn.__name__))
@@ -30,16 +32,16 @@ def build(launches: Sequence[Launch], target: Target) -> list[Cost]:
     ]
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.TemporaryDirectory() as folder:
-        (work := Path(folder, "work")).write_bytes(pickle.dumps((named, target)))
+        (work := Path(folder, "work")).write_bytes(pickle.dumps((named, target, measure)))
         command = [sys.executable, "-m", __name__, str(work)]
         child = subprocess.run(command, env=environment, capture_output=True, text=True)
         if child.returncode:
             raise CompileError(f"Compiling for {target.name} failed:\n{child.stderr[-4000:]}")
-        costs: list[Cost] = pickle.loads(work.read_bytes())
+        costs: list[Any] = pickle.loads(work.read_bytes())
     return costs
 
 
-def _build(launch: Launch, target: Target) -> Cost:
+def _build(launch: Launch, target: Target) -> Any:
     kernel, constants, attributes = launch.kernel, {}, {}
 
     def type_of(value: Any, path: tuple[int, ...], constant: bool) -> Any:
@@ -71,20 +73,19 @@ def _build(launch: Launch, target: Target) -> Cost:
         if foreign := launch.options.keys() - known.keys():
             raise KeyError(f"{target.name} has no launch option {foreign}")
         source = Source(kernel, signature, constants, attributes)
-        compiled = triton.compile(source, target=gpu, options=launch.options)
+        return triton.compile(source, target=gpu, options=launch.options)
     except Exception as error:
         message = f"Triton {triton.__version__} could not build {launch.name} for {target.name}"
         raise CompileError(message) from error
-    return cost_of(launch.name, compiled)
 
 
 def _main(work: Path) -> None:
-    named, target = pickle.loads(work.read_bytes())
+    named, target, measure = pickle.loads(work.read_bytes())
     launches = [
         launch._replace(kernel=getattr(importlib.import_module(launch.kernel[0]), launch.kernel[1]))
         for launch in named
     ]
-    work.write_bytes(pickle.dumps(build(launches, target)))
+    work.write_bytes(pickle.dumps(build(launches, target, measure)))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -20,7 +21,8 @@ def race(calls: dict[str, Callable[[], object]], rounds: int = 15) -> dict[str, 
 def race_graphs(graphs: dict[str, torch.cuda.CUDAGraph], rounds: int) -> dict[str, float]:
     # Reading, not writing, leaves the L2 without dirty lines for the timed call to pay for.
     evict = torch.ones(64 * 2**20, device="cuda")
-    names, events = list(graphs), {name: [] for name in graphs}
+    names = list(graphs)
+    events: dict[str, list[tuple[Any, Any]]] = {name: [] for name in names}
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
