@@ -79,7 +79,7 @@ def main() -> None:
     names = [*dict.fromkeys(parser.parse_args().checks or CHECKS)]
     if unknown := [name for name in names if name not in CHECKS]:
         parser.error(f"no check {unknown[0]}; the checks are {', '.join(CHECKS)}")
-    print("Checking funcmla. Compiling its kernels takes a minute or two.", file=sys.stderr)
+    print("Checking funcmla, which takes a minute or two.", file=sys.stderr)
     outcomes = run_all(names)
     print(report(outcomes))
     sys.exit(0 if all(outcome.passed for outcome in outcomes.values()) else 1)

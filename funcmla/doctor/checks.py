@@ -62,11 +62,13 @@ def _inputs(case: Case, device: torch.device, stored: Storage = BF16) -> Inputs:
     return inputs._replace(cache=fm.append(blank, whole, rows, donate=True, backend="torch"))
 
 
-def decode(stored: Storage, backend: str, device: torch.device) -> list[Tensor]:
+def decode(
+    stored: Storage, backend: str, device: torch.device, page_size: int = 64
+) -> list[Tensor]:
     """Requests of 16, 32 and 64 rows take different tiles."""
     results = []
     for new in (1, 2, 4):
-        case = Case((new, new), (333, 70), page_size=64, absorbed=True)
+        case = Case((new, new), (333, 70), page_size=page_size, absorbed=True)
         attend = fm.jit(fm.attention(case.scale), backend=backend)
         results += comparable(attend(*_inputs(case, device, stored)))
     return results
@@ -169,9 +171,11 @@ CHECKS: dict[str, Check] = {
     "decode-e4m3fn": partial(decode, torch.float8_e4m3fn),
     "decode-e4m3fnuz": partial(decode, torch.float8_e4m3fnuz),
     "decode-packed": partial(decode, PACKED),
+    "decode-pages": partial(decode, BF16, page_size=1),
     "mods": mods,
     "prefill": prefill,
     "sparse": partial(sparse, BF16),
+    "sparse-e4m3fn": partial(sparse, torch.float8_e4m3fn),
     "sparse-packed": partial(sparse, PACKED),
     "indexer": indexer,
     "append": append_and_gather,

@@ -65,5 +65,5 @@ def steps() -> Iterator[str]:
     for name, lowered in calls.items():
         yield name
         for step in lowered.steps:
-            why = "; ".join((*step.kernels, *step.notes)) or step.what
-            yield f"  {step.name:<8} {step.backend:<7} {why}"
+            details = "; ".join((*step.kernels, *step.notes))
+            yield f"  {step.name:<8} {step.backend:<7} {details}".rstrip()

@@ -56,9 +56,7 @@ class Tiles(NamedTuple):
 
     decode: tuple[Tile, ...]
     float8: tuple[Tile, ...]  # decode over float8 that is read in pairs
-    widened: tuple[
-        Tile, ...
-    ]  # decode over rows that are widened as they are loaded, as packed ones
+    other: tuple[Tile, ...]  # decode over packed rows; unaligned ones take the first
     prefill: Tile
 
 
@@ -71,13 +69,13 @@ _CDNA = Tiles(_BY_WARP, _BY_WARP, _BY_WARP[:1], prefill=Tile(128, 32, 4, 2))
 _SMALL_NVIDIA = Tiles(
     decode=(Tile(16, 64, 8, 2, block=128, branches=1), Tile(32, 32, 8, 3, block=128, pinned=3)),
     float8=(Tile(16, 64, 4, 3), Tile(32, 64, 8, 2, block=256)),
-    widened=(Tile(16, 32, 8, 3),),
+    other=(Tile(16, 32, 8, 3),),
     prefill=Tile(128, 64, 8, 2),
 )
 _LARGE_NVIDIA = Tiles(
     decode=(Tile(16, 32, 4, 3, per_core=2, block=128), Tile(32, 32, 4, 3, per_core=2, block=128)),
     float8=(Tile(16, 64, 4, 3, per_core=2), Tile(32, 64, 8, 3, block=256)),
-    widened=_SMALL_NVIDIA.widened,
+    other=_SMALL_NVIDIA.other,
     prefill=Tile(128, 64, 8, 3),
 )
 _WIDE = Tile(64, 64, 8, 2, branches=2)
@@ -96,7 +94,7 @@ TILES = {
     "sm_80": Tiles(
         decode=(*_SMALL_NVIDIA.decode, Tile(64, 64, 8, 2, block=128)),
         float8=(*_SMALL_NVIDIA.float8, Tile(64, 64, 8, 3, block=256)),
-        widened=(Tile(16, 16, 8, 3),),
+        other=(Tile(16, 16, 8, 3),),
         prefill=Tile(128, 64, 8, 3, registers=232),  # given all 255, ptxas spills
     ),
     "sm_86": _SMALL_NVIDIA,
@@ -104,7 +102,7 @@ TILES = {
     "sm_90": _LARGE_NVIDIA._replace(
         decode=(_LARGE_NVIDIA.decode[0], _WIDE._replace(block=256)),
         float8=(*_LARGE_NVIDIA.float8, _WIDE),
-        widened=(Tile(16, 32, 4, 3, per_core=2), _WIDE),
+        other=(Tile(16, 32, 4, 3, per_core=2), _WIDE),
     ),
     "sm_100": _LARGE_NVIDIA,
     "sm_120": _SMALL_NVIDIA,
@@ -132,7 +130,7 @@ MOST_MASK_BYTES = 2**28  # of prefill's mask, when it is evaluated ahead as bits
 def decode_workspace(cores: int, latent: int) -> int:
     """Returns the most bytes that any decode kernel takes for its programs' partial states."""
     tables = (*TILES.values(), UNKNOWN, FLOAT32)
-    tiles = [tile for table in tables for tile in table.decode + table.float8 + table.widened]
+    tiles = [tile for table in tables for tile in table.decode + table.float8 + table.other]
     tiles += [*HOPPER_FLOAT8, HOPPER_PACKED]
     return 4 * cores * max(tile.per_core * partial_floats(tile.rows, latent) for tile in tiles)
 
@@ -199,20 +197,20 @@ def _packed_row_bytes(latent: int, rope: int, block: int) -> int:
 
 @cache
 def decode_tile(
-    target: Target, rows: int, latent: int, rope: int, itemsize: int, stored: str, block: int = 0
+    target: Target, rows: int, latent: int, rope: int, itemsize: int, stored: str, scaled: int = 0
 ) -> Tile:
-    """`stored` names the cache's field of `Tiles`. `block` is that of packed rows, or 0."""
+    """`stored` names the cache's field of `Tiles`. `scaled` is packed rows' block size, or 0."""
     table, width = _table(target, itemsize), padded(latent) + padded(rope)
     first = _holding(rows, getattr(table, stored))
-    if first.streamed or (table is not UNKNOWN and latent <= 512 and rope <= 64 and not block):
+    if first.streamed or (table is not UNKNOWN and latent <= 512 and rope <= 64 and not scaled):
         return first._replace(streamed=min(first.streamed, padded(latent)))
     tile: Tile | None = first._replace(pinned=0)
     while tile is not None and padded(latent) <= 512:
-        buffers = 1 if block else max(tile.stages, 2)
+        buffers = 1 if scaled else max(tile.stages, 2)
         held = ((tile.rows + buffers * tile.keys) * width + tile.rows * tile.keys) * itemsize
-        if block:
+        if scaled:
             waiting = max(tile.stages - 1, 1) * tile.keys
-            held += waiting * _packed_row_bytes(padded(latent), padded(rope), block)
+            held += waiting * _packed_row_bytes(padded(latent), padded(rope), scaled)
         if held <= target.shared_bytes:
             return tile
         tile = _smaller(tile)

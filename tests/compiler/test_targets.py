@@ -231,3 +231,23 @@ def test_an_nvidia_only_launch_option_does_not_pass_for_amd():
     launch = launches_of_a_step(TARGETS["gfx942"])[0]
     with pytest.raises(CompileError):
         build([launch._replace(options={"maxnreg": 128})], TARGETS["gfx942"])
+
+
+@pytest.mark.parametrize(
+    ("target", "heads", "stored"),
+    [
+        ("sm_89", 16, torch.bfloat16),
+        thorough("sm_89", 32, torch.float8_e4m3fn),
+        thorough("sm_90", 64, torch.float8_e4m3fn),
+    ],
+)
+def test_unaligned_rows_get_a_tile_that_fits(target, heads, stored):
+    batch, mla = fm.host_batch([1], [1], [[0]]), fm.mla(0.1, backend="triton")
+    for pages, latent in (
+        (meta(4, 16, 568, dtype=stored), 512),
+        (meta(4, 64, 592, dtype=stored)[..., 4:580], 512),
+        (meta(4, 64, 560, dtype=stored), 500),
+    ):
+        cache = fm.Cache(pages, latent_dim=latent, rope_dim=pages.shape[2] - latent)
+        cost, _ = mla.lower(meta(1, heads, pages.shape[2]), cache, batch).compile(target).kernels
+        assert cost.shared_bytes <= TARGETS["sm_89"].shared_bytes

@@ -14,7 +14,7 @@ from funcmla.kernels.device.formats import E4M3FN
 from funcmla.kernels.device.latent_tiles import Tiling
 from funcmla.kernels.runtime.launch import Launch
 from funcmla.kernels.targets import Target
-from funcmla.kernels.tiles import Tile, decode_tile, padded
+from funcmla.kernels.tiles import Tile, aligned, decode_tile, padded
 
 
 def has_pairs(call: Decode) -> bool:
@@ -27,10 +27,14 @@ def has_pairs(call: Decode) -> bool:
 
 def tile_for(target: Target, call: Decode, rows: int) -> Tile:
     """Returns the tile for requests of so many rows."""
-    cache, itemsize = call.cache, call.q_latent.itemsize
-    stored = "float8" if has_pairs(call) else "widened" if cache.format else "decode"
-    block = cache.packing.block if cache.packing else 0
-    return decode_tile(target, rows, cache.latent, cache.rope, itemsize, stored, block)
+    cache = call.cache
+    sizes = cache.latent, cache.rope, call.q_latent.itemsize
+    if cache.packing:
+        return decode_tile(target, rows, *sizes, "other", cache.packing.block)
+    if cache.latent % 16 or not aligned(cache.pages):
+        # Triton then loads nothing ahead, and may hold a tile twice: as keys and as values.
+        return decode_tile(target, 1, *sizes, "other")
+    return decode_tile(target, rows, *sizes, "float8" if cache.format else "decode")
 
 
 def _widening(target: Target, code: int) -> int:

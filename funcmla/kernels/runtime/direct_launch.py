@@ -85,10 +85,8 @@ class Loaded:
     @property
     def takes_addresses(self) -> bool:
         """Returns whether `launcher` is known to take an integer in the place of a tensor."""
-        return self.launcher is not None and self.compiled.metadata.target.backend in (
-            "cuda",
-            "hip",
-        )
+        vendor = self.compiled.metadata.target.backend
+        return self.launcher is not None and vendor in ("cuda", "hip")
 
     def start(self, x: int, y: int, device: int, values: list[Any]) -> None:
         """Launches a grid on the current stream of `device`, which is current. Uses `values` up."""
