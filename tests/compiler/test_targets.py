@@ -251,3 +251,16 @@ def test_unaligned_rows_get_a_tile_that_fits(target, heads, stored):
         cache = fm.Cache(pages, latent_dim=latent, rope_dim=pages.shape[2] - latent)
         cost, _ = mla.lower(meta(1, heads, pages.shape[2]), cache, batch).compile(target).kernels
         assert cost.shared_bytes <= TARGETS["sm_89"].shared_bytes
+
+
+@pytest.mark.parametrize("selected", [False, thorough(True)], ids=["dense", "sparse"])
+def test_mods_that_ignore_the_scores_fit_an_rtx_card(selected):
+    cache = fm.Cache(meta(4, 64, 576), latent_dim=512, rope_dim=64)
+    batch, mods = fm.host_batch([1], [1], [[0]]), {"score_mod": lambda s, r, h, q, k: k.float()}
+    if selected:
+        batch, mods = (
+            fm.select(batch, meta(1, 64, dtype=torch.int32)),
+            {"mask_mod": lambda *_: False},
+        )
+    cost = fm.mla(0.1, **mods).lower(meta(1, 16, 576), cache, batch).compile("sm_89").kernels[0]
+    assert cost.matrix_instructions and cost.shared_bytes <= TARGETS["sm_89"].shared_bytes

@@ -12,6 +12,7 @@ from funcmla.kernels.device.float8_pairs import (
 )
 from funcmla.kernels.device.formats import E4M3FN
 from funcmla.kernels.device.latent_tiles import Tiling
+from funcmla.kernels.generated import PLAIN_ATTENTION
 from funcmla.kernels.runtime.launch import Launch
 from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import Tile, aligned, decode_tile, padded
@@ -34,7 +35,12 @@ def tile_for(target: Target, call: Decode, rows: int) -> Tile:
     if cache.latent % 16 or not aligned(cache.pages):
         # Triton then loads nothing ahead, and may hold a tile twice: as keys and as values.
         return decode_tile(target, 1, *sizes, "other")
-    return decode_tile(target, rows, *sizes, "float8" if cache.format else "decode")
+    stored = "float8" if cache.format else "decode"
+    tile = decode_tile(target, rows, *sizes, stored)
+    if tile.branches == 1 and call.mods is not PLAIN_ATTENTION:
+        # If a mod ignores the scores, Triton drops their product and gives this tile two buffers.
+        return decode_tile(target, 2 * tile.rows, *sizes, stored)
+    return tile
 
 
 def _widening(target: Target, code: int) -> int:
