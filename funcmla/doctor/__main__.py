@@ -11,7 +11,7 @@ from typing import NamedTuple
 from funcmla.doctor import machine
 from funcmla.doctor.checks import CHECKS
 
-MOST_PROCESSES = 8  # each takes about 0.7 GB of the GPU's memory
+MOST_PROCESSES = 8  # each takes some of the GPU's memory for its context
 PATIENCE = 300  # seconds, after which a task is taken to hang
 Task = tuple[str, ...]
 
