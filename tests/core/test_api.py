@@ -206,7 +206,8 @@ def test_auto_warns_once_and_uses_the_portable_kernels_if_gluon_fails(monkeypatc
     def launch(what):
         if what.name.startswith("hopper"):
             raise CompileError("no") from AttributeError("renamed")
-        launched.append(what.name)
+        if all(what.grid):  # an empty grid only loads a kernel
+            launched.append(what.name)
 
     monkeypatch.setattr(dispatch, "given_up", set())
     call = checked_call(*Case((1, 300), (900, 400), page_size=64).inputs(torch.bfloat16))
