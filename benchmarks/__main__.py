@@ -11,8 +11,8 @@ from funcmla.doctor.timing import ceilings
 
 def summarise(results: dict[str, Result], backends: list[str]) -> None:
     print()
-    in_bfloat16 = {row: result for row, result in results.items() if row[0] != "F"}
-    print_summary("Best peer ÷ funcmla, without F rows", ratios(in_bfloat16, backends))
+    in_bfloat16 = {row: result for row, result in results.items() if row[0] not in "FX"}
+    print_summary("Best peer ÷ funcmla, without F and X rows", ratios(in_bfloat16, backends))
     for other, letter in (("vLLM Triton", "D"), ("FlashInfer fa2", "D"), ("FA2", "P")):
         portable = {
             row: times[other] / times["triton"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from benchmarks.prefixes import shared_decode
 from benchmarks.problems import Problem, decode, prefill, whole_call
 
 RAGGED = [int(256 * 2 ** (8 * (i / 63) ** 2)) for i in range(64)]
@@ -41,4 +42,9 @@ ROWS: dict[str, tuple[str, Callable[..., Problem], tuple[object, ...]]] = {
     "F4": ("16 heads, 4 new, 96 × 5,000, float8 cache", decode, (16, 4, [5000] * 96, 64, True)),
     "F5": ("64 heads, 96 × 5,000, float8 cache", decode, (64, 1, [5000] * 96, 64, True)),
     "F6": ("128 heads, 2 new, 96 × 5,000, float8 cache", decode, (128, 2, [5000] * 96, 64, True)),
+    "X1": ("16 heads, 128 × (16,384 + 512)", shared_decode, (16, 128, 16384, 512)),
+    "X2": ("16 heads, 8 × (65,536 + 256)", shared_decode, (16, 8, 65536, 256)),
+    "X3": ("16 heads, 32 × (4,096 + 1,024)", shared_decode, (16, 32, 4096, 1024)),
+    "X4": ("64 heads, 256 × (8,192 + 256), weights", shared_decode, (64, 256, 8192, 256, True)),
+    "X5": ("128 heads, 128 × (16,384 + 512), weights", shared_decode, (128, 128, 16384, 512, True)),
 }

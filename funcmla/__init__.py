@@ -30,6 +30,8 @@ from funcmla.core.mods import alibi, sliding_window, soft_cap, tree_mask
 from funcmla.core.paging import slots
 from funcmla.core.picture import Picture
 from funcmla.core.plan import Plan, Span, plan_chunks
+from funcmla.core.prefix_search import find_prefixes
+from funcmla.core.prefixes import Prefix
 from funcmla.core.rope import Rope, Yarn
 from funcmla.core.selection import select
 from funcmla.core.shard import Shard
@@ -45,6 +47,7 @@ from funcmla.transforms.chunked import chunked
 from funcmla.transforms.dcp import dcp
 from funcmla.transforms.partition import Lengths, Part, partition
 from funcmla.transforms.route import route
+from funcmla.transforms.shared_prefix import shared_prefix
 from funcmla.transforms.verify_ranks import verify_ranks
 
 __version__ = "0.1.0"
@@ -63,6 +66,7 @@ __all__ = [
     "Part",
     "Picture",
     "Plan",
+    "Prefix",
     "Rope",
     "Selection",
     "Shard",
@@ -79,6 +83,7 @@ __all__ = [
     "dcp",
     "device_batch",
     "draw_mask",
+    "find_prefixes",
     "gather",
     "host_batch",
     "index_layer",
@@ -93,6 +98,7 @@ __all__ = [
     "ring_shift",
     "route",
     "select",
+    "shared_prefix",
     "sliding_window",
     "slots",
     "soft_cap",

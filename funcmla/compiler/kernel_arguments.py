@@ -22,6 +22,7 @@ from funcmla.core.formats import FORMATS, Float8, Plain
 from funcmla.core.indexing import E4M3, IndexCall, KeyRanges
 from funcmla.core.memo import REQUESTS, TABLE, memo_of
 from funcmla.core.paging import capacity
+from funcmla.core.prefix_split import is_joined_on_device
 from funcmla.kernels.arguments import Packing, Paged, Requests, Scale, Selected, Table
 from funcmla.kernels.index_call import Index, IndexKeys
 from funcmla.kernels.targets import Target
@@ -122,6 +123,7 @@ def _requests(batch: Batch, heads: int, causal: bool) -> Requests:
         heads=heads,
         causal=int(causal),
         shard=(shard.rank, shard.world, shard.interleave) if shard.world > 1 else None,
+        any_keys=found.key_to if is_joined_on_device(batch) else None,
     )
 
 

@@ -19,25 +19,27 @@ from funcmla.core.batch import Batch, on_host, request_window
 from funcmla.core.cache import Cache, clear_of
 from funcmla.core.call import Call
 from funcmla.core.indexing import IndexCall, KeyRanges, Selection, nothing_selected
+from funcmla.core.memo import PREFIX_BUFFER, memoised
 from funcmla.core.new_rows import restore_new_rows
 from funcmla.core.norm_rope import Projected
 from funcmla.core.paging import Gathered, key_count, key_start
+from funcmla.core.prefix_split import Cut, prefix_len, split_on_device
 from funcmla.core.scoring import Keys, Query, Scoring
 from funcmla.core.slots import PackedTokens
 from funcmla.core.state import State, empty_state, rows_of
-from funcmla.core.torch_modes import is_tracked
+from funcmla.core.torch_modes import is_tracked, raw_stream
 from funcmla.core.varlen import without_keys
 from funcmla.core.weights import Weights
 from funcmla.kernels import index_call
 from funcmla.kernels.arguments import Paged
 from funcmla.kernels.decode_call import Decode, Sparse
 from funcmla.kernels.portable import cache as cache_kernels
-from funcmla.kernels.portable import merge, prefill
+from funcmla.kernels.portable import merge, prefill, prefix
 from funcmla.kernels.portable import slots as slot_kernels
 from funcmla.kernels.prefill_call import Prefill
 from funcmla.kernels.runtime.launch import Launcher
 from funcmla.kernels.runtime.replay import Allocator
-from funcmla.kernels.targets import Target
+from funcmla.kernels.targets import INTERPRETER, Target
 
 
 class KernelPrimitives(Fallback):
@@ -98,6 +100,23 @@ class KernelPrimitives(Fallback):
             )
         self.explain(obstacle)
         return True
+
+    @or_in_pytorch
+    def split_at_prefix(self, batch: Batch, cut: Cut) -> tuple[Batch, Batch]:
+        requests, claimed = kernel_arguments.requests(batch), prefix_len(batch)
+        assert claimed is not None
+
+        def allocate() -> tuple[Tensor, tuple[Batch, Batch]]:
+            numbers = claimed.new_empty(4 + 2 * requests.size)
+            return numbers, split_on_device(batch, numbers)
+
+        # Kept, the batches let later layers replay. But a graph may outlive the batch's memo.
+        if self.gpu is None or torch.cuda.is_current_stream_capturing():
+            numbers, batches = allocate()
+        else:
+            numbers, batches = memoised(batch, (PREFIX_BUFFER, cut, raw_stream(self.gpu)), allocate)
+        prefix.cut(self.launch, requests, claimed, cut, numbers)
+        return batches
 
     @or_in_pytorch
     def append(self, cache: Cache, batch: Batch, latent: Tensor, rope: Tensor) -> None:
@@ -169,6 +188,11 @@ class KernelPrimitives(Fallback):
             return out.zero_()
         if is_tracked(x) and self._declines("a function's result needs a gradient"):
             return super().project(x, matrices, dtype)
+        if x.dtype != dtype and x.dtype == matrices.dtype and self.target is not INTERPRETER:
+            # Narrow operands keep to the matrix units. PyTorch 2.11 cannot do this on meta.
+            if not x.is_meta:
+                torch.bmm(x.transpose(0, 1), matrices, out_dtype=dtype, out=out.transpose(0, 1))
+            return out
         if x.dtype != dtype or matrices.dtype != dtype:
             x, matrices = x.to(dtype), matrices.to(dtype)
         torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
@@ -336,7 +360,7 @@ class KernelPrimitives(Fallback):
         merged, rest = states[0], [(out[None], lse[None]) for out, lse in states[1:]]
         for stack in (rest := rest or [(merged.out[None][:0], merged.lse[None][:0])]):
             rounded = dtype if stack is rest[-1] else torch.float32
-            merged = State(*merge.merge(self.launch, merged, stack, rounded))
+            merged = State(*merge.merge(self.launch, self.target, merged, stack, rounded))
         return merged
 
     @or_in_pytorch
@@ -345,7 +369,7 @@ class KernelPrimitives(Fallback):
             return super().merge_ranks(stack, carry, dtype)
         if carry is None:
             carry, stack = rows_of(stack, 0), rows_of(stack, slice(1, None))
-        return State(*merge.merge(self.launch, carry, stack, dtype))
+        return State(*merge.merge(self.launch, self.target, carry, stack, dtype))
 
     @or_in_pytorch
     def add_sinks(self, state: State, logits: Tensor) -> State:

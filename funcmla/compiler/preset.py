@@ -15,6 +15,7 @@ from funcmla.core.cache import Cache
 from funcmla.core.call import Call, NewRows, Queries, checked_call
 from funcmla.core.memo import PASSED, SHORTCUT, memo_of
 from funcmla.core.paging import bound_to
+from funcmla.core.prefix_split import names_prefixes
 from funcmla.core.primitives import ACTIVE, TORCH, Primitives
 from funcmla.core.scoring import MaskMod, ScoreMod
 from funcmla.core.state import State, placed_in
@@ -23,7 +24,8 @@ from funcmla.transforms.absorb import absorb
 from funcmla.transforms.chunked import Chunked, chunked
 from funcmla.transforms.dcp import dcp
 from funcmla.transforms.fold import Task
-from funcmla.transforms.route import Route, Side, Split, route
+from funcmla.transforms.prefix_route import prefix_route
+from funcmla.transforms.route import Route, Side, Split
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,7 +46,7 @@ class WholeCache(Jit):
         if weights is None or rows is not None or ACTIVE.get() is not TORCH:
             return super().with_options(q, cache, batch, weights, out, rows)
         memo = memo_of(bound_to(cache, batch))
-        if batch.selected is not None:
+        if batch.selected is not None or names_prefixes(batch):
             return super().with_options(q, cache, batch, weights, out, rows)
         owner, shortcut = memo.get(SHORTCUT, (None, None))
         if owner is self and shortcut and (found := shortcut.run(q, cache, weights, out)):
@@ -102,7 +104,8 @@ def mla(
 ) -> Jit:
     """`jit(route(absorb(attend), chunked(attend, max_keys)))` of `attention(scale, ...)`.
 
-    Decode reads the pages in place. Prefill expands at most `max_keys` keys at a time.
+    Decode reads the pages in place. Prefill expands at most `max_keys` keys at a time. Without
+    mods or a selection, it also uses `shared_prefix` on a batch's prefixes if that is faster.
 
     With a `group`, decode is `dcp(attend, group, move="states", heads=heads)` and prefill is the
     same with `move="keys"`. Without one, a sharded batch is refused. `backend` and `products` are
@@ -116,9 +119,8 @@ def mla(
     attend = attention(scale, causal=causal, mask_mod=mask_mod, score_mod=score_mod)
     if group is None:
         checks.choice("heads", heads, ("replicated", "sharded"))
-        f = route(absorb(attend), chunked(attend, max_keys))
+        f = prefix_route(attend, absorb(attend), chunked(attend, max_keys))
         return WholeCache(f, check_backend(backend), check_products(products))
     decode, prefill = (dcp(attend, group, move=move, heads=heads) for move in ("states", "keys"))
-    return jit(
-        route(absorb(decode), chunked(prefill, max_keys)), backend=backend, products=products
-    )
+    f = prefix_route(attend, absorb(decode), chunked(prefill, max_keys))
+    return jit(f, backend=backend, products=products)

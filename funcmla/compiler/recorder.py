@@ -15,7 +15,7 @@ from funcmla.compiler.backends import Chosen, InTorch, WithoutGpu, choose, trito
 from funcmla.compiler.dry_run import NoAddresses, OnShapes, PeakMemory, has_real_tensors, on_meta
 from funcmla.compiler.lowered import Lowered, Step
 from funcmla.compiler.mods.portability import refuse_uncompilable
-from funcmla.core.batch import Batch, on_host, token_count
+from funcmla.core.batch import Batch, on_host, request_window, token_count
 from funcmla.core.cache import Cache, stored_width
 from funcmla.core.call import Call
 from funcmla.core.expression import Expression
@@ -23,6 +23,7 @@ from funcmla.core.groups import Group
 from funcmla.core.indexing import IndexCall, KeyRanges, Selection
 from funcmla.core.norm_rope import Projected
 from funcmla.core.paging import Gathered, capacity, key_count
+from funcmla.core.prefix_split import Cut
 from funcmla.core.primitives import TORCH, Primitives
 from funcmla.core.scoring import Keys, Query, Scoring, name_of
 from funcmla.core.slots import PackedTokens
@@ -111,6 +112,18 @@ class Recorder(Chosen):
 
     def without_unseen(self, scoring: Scoring, call: Call, found: Gathered) -> Gathered:
         return self.inner.without_unseen(scoring, call, found)
+
+    def split_at_prefix(self, batch: Batch, cut: Cut) -> tuple[Batch, Batch]:
+        count, found = len(request_window(batch)), []
+        what = f"the prefix that {count} requests can share"
+        self._step(
+            "plan",
+            what,
+            0,
+            16 * count,
+            lambda: found.append(self.inner.split_at_prefix(batch, cut)),
+        )
+        return found[0]
 
     def append(self, cache: Cache, batch: Batch, latent: Tensor, rope: Tensor) -> None:
         run = partial(self.inner.append, cache, batch, latent, rope)

@@ -1,8 +1,9 @@
 """Finding every launch that a function can make, by running extreme batches on meta tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
-from itertools import product
+from functools import partial
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -18,11 +19,14 @@ from funcmla.core.call import checked_call, checked_rows
 from funcmla.core.expression import Expression
 from funcmla.core.indexing import E4M3, IndexCall, checked_index_call
 from funcmla.core.limits import Limits
+from funcmla.core.prefixes import Prefix
 from funcmla.core.primitives import TORCH
 from funcmla.core.selection import select
 from funcmla.core.shard import Shard
 from funcmla.core.weights import Weights
+from funcmla.transforms.prefix_route import PrefixRoute
 from funcmla.transforms.route import Route, Rule
+from funcmla.transforms.shared_prefix import SharedPrefix
 
 # Each side of `route` alone, and both with their requests interleaved.
 _RULES: tuple[Rule, ...] = (lambda *_: True, lambda *_: False, lambda new, _: new == 1)
@@ -55,8 +59,13 @@ def rehearse(
     cache = _with_a_page(cache)
     ops, widths = Recorder(tape, TORCH), [cache.latent_dim, cache.rope_dim]
     chosen = ops.using(f.backend, *q, cache.pages)
-    routed = [f] if weights is None else dict.fromkeys(_with_rule(f, rule) for rule in _RULES)
-    for g, batch in product(routed, _batches(limits, shard, cache.page_size)):
+
+    def calls(g: Any, prefixes: bool) -> Iterator[tuple[Any, Batch]]:
+        routed = [g] if weights is None else dict.fromkeys(_with_rule(g, rule) for rule in _RULES)
+        return product(routed, _batches(limits, shard, cache.page_size, prefixes))
+
+    sharing = _prefix_forms(f) if limits.prefixes and selected is None else ()
+    for g, batch in chain(calls(f, False), *(calls(form, True) for form in sharing)):
         tokens = token_count(batch)
         if selected is not None:
             batch = select(batch, q[0].new_empty((tokens, selected), dtype=torch.int32))
@@ -108,18 +117,30 @@ def _with_length(part: Tensor, length: int) -> Tensor:
     return memory.as_strided(shape, strides, part.storage_offset())
 
 
-def _with_rule(f: Any, rule: Rule) -> Any:
-    """Returns an expression in which every `route` has this rule."""
+def _rewritten(f: Any, kind: type, change: Callable[[Any], Expression]) -> Any:
+    """Returns an expression in which every part of that kind has been changed."""
     if type(f) is tuple:
-        return tuple(_with_rule(part, rule) for part in f)
+        return tuple(_rewritten(part, kind, change) for part in f)
     if not isinstance(f, Expression):
         return f
     node: Any = f
-    parts = {field.name: _with_rule(getattr(f, field.name), rule) for field in fields(node)}
-    return replace(node, **parts | ({"rule": rule} if isinstance(f, Route) else {}))
+    parts = {x.name: _rewritten(getattr(f, x.name), kind, change) for x in fields(node)}
+    return change(replace(node, **parts)) if isinstance(f, kind) else replace(node, **parts)
 
 
-def _batches(limits: Limits, shard: Shard, page_size: int) -> Iterator[Batch]:
+def _with_rule(f: Any, rule: Rule) -> Any:
+    return _rewritten(f, Route, partial(replace, rule=rule))
+
+
+def _prefix_forms(f: Any) -> list[Any]:
+    """Returns `f` with each way in which `mla` can use a prefix, whatever that costs."""
+    absorbed = partial(PrefixRoute.with_absorbed_prefix, kind=SharedPrefix)
+    return [_rewritten(f, PrefixRoute, way) for way in (absorbed, PrefixRoute.with_routed_prefix)]
+
+
+def _batches(
+    limits: Limits, shard: Shard, page_size: int, prefixes: bool = False
+) -> Iterator[Batch]:
     """Yields the least and the greatest batches, on the host and on the device.
 
     Kernels are compiled for no length, but a large enough batch takes 64-bit arithmetic.
@@ -138,8 +159,13 @@ def _batches(limits: Limits, shard: Shard, page_size: int) -> Iterator[Batch]:
         (full, [limits.seq_len, *full[1:]], widest),
     ):
         table = torch.empty(len(seq_lens), width, dtype=torch.int32, device="meta")
-        yield host_batch(query_lens, seq_lens, table, shard=shard)
+        groups: list[Prefix] = []
+        if prefixes:
+            seq_lens = [limits.seq_len] * len(seq_lens)
+            groups = [Prefix(range(len(seq_lens)), limits.seq_len)]
+            table = table.new_empty(len(seq_lens), widest)
+        yield host_batch(query_lens, seq_lens, table, shard=shard, prefixes=groups)
         starts, lengths = table.new_empty(len(table) + 1), table.new_empty(len(table))
-        yield device_batch(
-            starts, lengths, table, tokens=sum(query_lens), max_query_len=longest, shard=shard
-        )
+        sizes = {"tokens": sum(query_lens), "max_query_len": longest}
+        claimed = table.new_empty(()) if prefixes else None
+        yield device_batch(starts, lengths, table, **sizes, shard=shard, prefix_len=claimed)

@@ -17,6 +17,7 @@ from funcmla.transforms.absorb import Absorb
 from funcmla.transforms.chunked import Chunked
 from funcmla.transforms.dcp import MovingKeys, MovingStates
 from funcmla.transforms.route import Route
+from funcmla.transforms.sharing_cost import MOST_ROWS
 
 FLOAT32, INDEX = 4, 8
 # For the small tensors of a call, and for the allocator's rounding of each tensor.
@@ -62,7 +63,10 @@ def workspace_bound(
     lists = 2 * limits.tokens * checks.integer("selected", selected) * FLOAT32
     lists += selection_workspace(_cores(cache), cache.latent_dim) if selected else 0
     held = queries + new_rows + lists + _plans(options, cache, limits)
-    return held + max(joining, *forms) + SPARE
+    most = max(joining, *forms)
+    if limits.prefixes:
+        most += _sharing(options, cache, weights, limits) + 2 * _plans(options, cache, limits)
+    return held + most + SPARE
 
 
 def _options_of(mla: object) -> _Options:
@@ -138,6 +142,24 @@ def _expanded(options: _Options, cache: Cache, weights: Weights, limits: Limits,
     spans = 4 * FLOAT32 * (limits.tokens + limits.requests)
     joined_weights = latent * expansion
     return states + keys * each_key + joined_weights + options.masked * (mask_bits + spans)
+
+
+def _sharing(options: _Options, cache: Cache, weights: Weights, limits: Limits) -> int:
+    """Returns the most that using a prefix adds to either form."""
+    (heads, nope, latent), size, world = (
+        weights.uk.shape,
+        weights.uk.itemsize,
+        max(options.world, 1),
+    )
+    rows = limits.tokens * heads
+    # Inside `absorb`: the queries' copy, and the own, copied, shared and merged float32 states.
+    absorbed = min(rows * world if options.sharded_heads else rows, MOST_ROWS * limits.requests)
+    absorbed *= (latent + cache.rope_dim) * size + 4 * (latent + 1) * FLOAT32
+    # Around `route` the same, and the states that `route` joins are float32 too.
+    routed = rows * ((nope + cache.rope_dim) * size + 5 * (weights.uv.shape[1] + 1) * FLOAT32)
+    # The groups' rows of the table.
+    table = limits.requests * 2 * (limits.seq_len // cache.page_size + 1) * FLOAT32
+    return max(absorbed, routed) + table
 
 
 def _plans(options: _Options, cache: Cache, limits: Limits) -> int:

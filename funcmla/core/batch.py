@@ -23,6 +23,7 @@ from funcmla.core.lengths import (
     send_ranges,
 )
 from funcmla.core.memo import IDLE, INT64_TABLE, LOCATED, ON_STREAM, OTHER_RANK, memo_of, memoised
+from funcmla.core.prefixes import Prefix, checked_groups
 from funcmla.core.pytree import describe, node
 from funcmla.core.shard import Shard
 from funcmla.core.torch_modes import outliving_the_call, outside_the_graph, raw_stream, untracked
@@ -118,8 +119,11 @@ class Batch:
         lengths = self._lengths
         if isinstance(lengths, HostLengths):
             sizes = f"query_lens={_brief(lengths.query_lens)}, seq_lens={_brief(lengths.seq_lens)}"
+            sizes += f", prefix_lens={_brief(lengths.groups.length)}" if lengths.groups else ""
         else:
             sizes = f"tokens={lengths.tokens}, max_query_len={lengths.max_query_len}"
+            if lengths.prefix_len is not None:
+                sizes += f", prefix_len={describe(lengths.prefix_len)}"
         shard = "" if self.shard == UNSHARDED else f", shard={self.shard}"
         head = f", first_head={self.first_head}" if self.first_head else ""
         chosen = "" if self.selected is None else f", selected={describe(self.selected)}"
@@ -191,15 +195,20 @@ def host_batch(
     block_table: Int[Tensor, "requests table_width"] | Sequence[Sequence[int]],
     *,
     shard: Shard = UNSHARDED,
+    prefixes: Sequence[Prefix] = (),
 ) -> Batch:
     """A batch whose lengths the host knows, as `chunked` and `route` need.
 
     `seq_lens` are global and include the new tokens; 0 is legal. The batch memoises plans and
     uploads, so `block_table` must not change while it is in use. A table on the CPU is checked
     against the cache, and copied to the cache's device once.
+
+    `prefixes` promises that groups of requests begin with the same pages, which `mla` and
+    `shared_prefix` then attend to once. A table on the CPU is checked against that too.
     """
     if torch.compiler.is_compiling():
-        return outside_the_graph(host_batch, query_lens, seq_lens, block_table, shard=shard)
+        arguments = query_lens, seq_lens, block_table
+        return outside_the_graph(host_batch, *arguments, shard=shard, prefixes=prefixes)
     new, whole = _as_array("query_lens", query_lens), _as_array("seq_lens", seq_lens)
     if len(new) != len(whole):
         raise ValueError(
@@ -218,9 +227,9 @@ def host_batch(
     if isinstance(block_table, list | tuple):
         block_table, row_lens = _table_from_lists(block_table)
     table = _checked_table(block_table, len(new), (torch.int32, torch.int64))
-    zeros = np.zeros_like(new)
+    zeros, groups = np.zeros_like(new), checked_groups(prefixes, new, whole)
     lengths = HostLengths(
-        new, whole, zeros, whole, origins=zeros, total=len(new), row_lens=row_lens
+        new, whole, zeros, whole, origins=zeros, total=len(new), row_lens=row_lens, groups=groups
     )
     # A batch built inside `torch.func.grad` may outlive it, and kernels need the table's address.
     batch = Batch(untracked(_as_int32(table)), checks.instance("shard", shard, Shard), 0, lengths)
@@ -238,12 +247,16 @@ def device_batch(
     tokens: int,
     max_query_len: int,
     shard: Shard = UNSHARDED,
+    prefix_len: Int32[Tensor, ""] | None = None,
 ) -> Batch:
     """A batch whose lengths are never read on the host, so a CUDA graph can replay it after
     they change. Out-of-range lengths and page numbers are clamped.
 
     `query_start` rises from 0, by at most `max_query_len` a request. Tokens past its last entry,
     or before their request's position 0, are padding: slot -1 and state `(0, -inf)`.
+
+    `prefix_len` promises that all the requests share the pages of that many first keys. It too
+    may change between replays, and may be 0.
     """
     checks.tensor("query_start", query_start, ("requests + 1",), (torch.int32,))
     checks.tensor("seq_lens", seq_lens, ("requests",), (torch.int32,))
@@ -255,11 +268,14 @@ def device_batch(
     table = _checked_table(block_table, len(seq_lens), (torch.int32,))
     checks.same_device("query_start", query_start, "block_table", table)
     checks.same_device("seq_lens", seq_lens, "block_table", table)
+    if prefix_len is not None:
+        checks.tensor("prefix_len", prefix_len, (), (torch.int32,))
+        checks.same_device("prefix_len", prefix_len, "block_table", table)
     tokens = checks.integer("tokens", tokens)
     if tokens > checks.MAX_LENGTH:
         raise ValueError(f"tokens is {tokens}; a batch holds at most 2**30")
     longest = checks.integer("max_query_len", max_query_len, min(tokens, len(seq_lens), 1))
-    lengths = DeviceLengths(query_start, seq_lens, tokens, min(longest, tokens))
+    lengths = DeviceLengths(query_start, seq_lens, tokens, min(longest, tokens), prefix_len)
     return Batch(table, checks.instance("shard", shard, Shard), 0, lengths)
 
 
@@ -386,7 +402,8 @@ def narrow(
     assert isinstance(old, HostLengths)
     columns = query_lens, old.seq_lens[window], key_from, key_to, old.origins[window]
     first = old.first + window.start
-    new = HostLengths(*columns, old.total, first, old.padded, old.all_seq_lens())
+    kept: dict[str, Any] = {"groups": old.groups, "joined": old.joined}
+    new = HostLengths(*columns, old.total, first, old.padded, old.all_seq_lens(), **kept)
     return with_lengths(batch, new)
 
 

@@ -79,9 +79,9 @@ class Call(NamedTuple):
             batch, self.batch.first_head, None if selected is None else selected[tokens]
         )
         rows = self.rows and (self.rows[0][tokens], self.rows[1][tokens])
-        return self._replace(
-            q=self.q.rows(tokens), batch=batch, prefetched=None, out=None, rows=rows
-        )
+        whole = isinstance(tokens, slice) and tokens == slice(0, self.q.content.shape[0])
+        q = self.q if whole else self.q.rows(tokens)
+        return self._replace(q=q, batch=batch, prefetched=None, out=None, rows=rows)
 
     def absorbed(self, q: Query) -> "Call":
         """Returns the call without weights, for queries that `uk` has been folded into."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from funcmla.core.batch import BY_HANDLE, Batch, base_of, device_batch, view_of
+from funcmla.core.batch import BY_HANDLE, Batch, base_of, view_of
 from funcmla.core.block_scaled import BlockScaled
 from funcmla.core.blueprints import put_together
 from funcmla.core.cache import Cache
@@ -45,7 +45,10 @@ def flatten(cache: Cache, batch: Batch) -> tuple[Any, ...]:
         return *scale, batch.selected, [base_of(batch)._handle], sizes
     shard = batch.shard
     sizes += [lengths.tokens, lengths.max_query_len, shard.rank, shard.world, shard.interleave]
-    return *scale, batch.selected, [lengths.query_start, lengths.seq_lens, batch.block_table], sizes
+    # A batch has a prefix, or key ranges that leave one out, but never both.
+    optional = [x for x in (lengths.prefix_len, lengths.key_from, lengths.origin) if x is not None]
+    tensors = [lengths.query_start, lengths.seq_lens, batch.block_table, *optional]
+    return *scale, batch.selected, tensors, sizes
 
 
 def unflatten(
@@ -61,7 +64,11 @@ def unflatten(
     cache = Cache(pages, latent_dim=latent, rope_dim=rope, scale=number or scale, format=spec)
     if rest:
         tokens, longest, *shard = rest
-        found = device_batch(*batch, tokens=tokens, max_query_len=longest, shard=Shard(*shard))
+        starts, seq_lens, table, *optional = batch
+        names = ("key_from", "origin") if len(optional) == 2 else ("prefix_len",)
+        named = dict(zip(names, optional, strict=False))
+        lengths = DeviceLengths(starts, seq_lens, tokens, longest, **named)
+        found = Batch(table, Shard(*shard), 0, lengths)
     else:
         found = BY_HANDLE[int(batch[0])]
     found = view_of(found, first_head, None)

@@ -29,6 +29,13 @@ class Ranges(NamedTuple):
     key_start: Tensor | None  # where each request's local keys begin once packed, if known
 
 
+class Groups(NamedTuple):
+    """For each of the caller's requests, its group's first one and its prefix's length, or 0."""
+
+    leader: Integers
+    length: Integers
+
+
 def upload(values: Tensor, device: torch.device) -> Tensor:
     """Copies a CPU tensor to `device` without waiting for the work that is queued there."""
     if device.type == "cuda":
@@ -68,6 +75,8 @@ class HostLengths:
     padded: bool = False
     whole_seq_lens: Integers | None = None  # of a narrowed batch, those of all `total` requests
     row_lens: Integers | None = None  # of a block table that was given as lists
+    groups: Groups | None = None
+    joined: bool = False  # its requests are whole groups, so their numbers and positions are false
 
     starts: Integers = field(init=False)
     count: int = field(init=False)
@@ -81,7 +90,8 @@ class HostLengths:
 
     def _identity(self) -> tuple[object, ...]:
         arrays = self.query_lens, self.all_seq_lens(), self.key_from, self.key_to, self.origins
-        return self.total, self.first, self.padded, *(array.tobytes() for array in arrays)
+        contents = (array.tobytes() for array in (*arrays, *(self.groups or ())))
+        return self.total, self.first, self.padded, *contents
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, HostLengths) and self._identity() == other._identity()
@@ -144,15 +154,20 @@ def send_ranges(windows: Sequence[HostLengths], shard: Shard, device: torch.devi
         window._sent.setdefault((shard, device), found)
 
 
-@node("query_start", "seq_lens")
+@node("query_start", "seq_lens", "prefix_len", "key_from", "origin", "key_to")
 @dataclass(frozen=True, eq=False)
 class DeviceLengths:
-    """Lengths that are never read on the host. Every key of every request is in range."""
+    """Lengths that are never read on the host. Only `shared_prefix` narrows their ranges."""
 
     query_start: Tensor
     seq_lens: Tensor
     tokens: int
     max_query_len: int
+    prefix_len: Tensor | None = None
+    key_from: Tensor | None = None
+    origin: Tensor | None = None  # zeros, which kernels read wherever there is a `key_from`
+    # Of a group as one request. If this is 0, the state's `out` may hold anything.
+    key_to: Tensor | None = None
 
     first = 0
     padded = False
@@ -167,4 +182,6 @@ class DeviceLengths:
 
     def ranges(self, shard: Shard, device: torch.device) -> Ranges:
         seq_lens = self.seq_lens.contiguous()
-        return Ranges(self.query_start.contiguous(), seq_lens, None, seq_lens, None, None)
+        key_to = seq_lens if self.key_to is None else self.key_to
+        starts = self.query_start.contiguous()
+        return Ranges(starts, seq_lens, self.key_from, key_to, self.origin, None)

@@ -20,9 +20,13 @@ Views from `from_head` and `select` share their batch's memo. So an entry that d
 | CHUNKS, max_keys, planner, page size | each chunk's batch and tokens | if the planner is impure |
 | PARTS, the expression, page size | a partition's tasks | if its planner is impure |
 | SPLIT, rule | `route`'s two sides | if the rule is impure |
+| SHARING, a number of positions | which requests share keys in range, or None | never |
+| PREFIX_SPLIT, page size | a host batch's own keys, its groups, and their tokens | never |
+| PREFIX_BUFFER, the cut, stream | a device batch's two halves | each call rewrites them |
+| WORTH_SHARING, the shapes | whether `mla` uses the prefixes | never |
 | NEW_ROWS | where the tokens' own rows lie among the gathered ones | never |
 | EXCHANGE | the batches that `dcp` sends and receives | never |
-| RECEIVED, runs | the batch over the keys that `dcp` has received | never: whole batches only |
+| RECEIVED, runs, page size | the batch over `dcp`'s received keys | never: whole batches only |
 | SHOWN, the mask's bounds, first head, heads | the batch less hidden keys, or None | never |
 | GREATEST_INDICES | the greatest request and position that a mod sees | never |
 | PASSED | the facts of the last call that passed `mla`'s checks | compared at each call |
@@ -53,6 +57,10 @@ UPLOADED = "uploaded"
 CHUNKS = "chunks"
 PARTS = "parts"
 SPLIT = "split"
+SHARING = "sharing"
+PREFIX_SPLIT = "prefix split"
+PREFIX_BUFFER = "prefix buffer"
+WORTH_SHARING = "worth sharing"
 NEW_ROWS = "new rows"
 EXCHANGE = "exchange"
 RECEIVED = "received"

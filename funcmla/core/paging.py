@@ -26,6 +26,7 @@ from funcmla.core.cache import (
 )
 from funcmla.core.lengths import HostLengths, Integers, ragged_indices, upload
 from funcmla.core.memo import FITS, UPLOADED, memo_of, memoised
+from funcmla.core.prefixes import check_shared
 from funcmla.core.pytree import describe
 from funcmla.core.torch_modes import is_vmapped, outside_the_graph
 
@@ -49,7 +50,7 @@ def slots(batch: Batch, page_size: int) -> Int64[Tensor, " tokens"]:
     if traced_on_host(checks.instance("batch", batch, Batch)):
         return outside_the_graph(slots, batch, page_size)
     page_size = checks.integer("page_size", page_size, 1)
-    _check_table(batch, page_size, 2**31 - 1, batch.shard.rank)
+    check_table(batch, page_size, 2**31 - 1, batch.shard.rank)
     batch = on_this_stream(batch)
     table, (request, position) = batch.block_table, locate(batch)
     if not table.numel():
@@ -90,10 +91,10 @@ def check_fits(cache: Cache, batch: Batch, rank: int) -> None:
     pages, page_size, _ = cache.pages.shape
     key = FITS, pages, page_size, rank
     if key not in memo_of(batch):
-        memoised(batch, key, lambda: _check_table(batch, page_size, pages, rank))
+        memoised(batch, key, lambda: check_table(batch, page_size, pages, rank))
 
 
-def _check_table(batch: Batch, page_size: int, pages: int, rank: int) -> None:
+def check_table(batch: Batch, page_size: int, pages: int, rank: int) -> None:
     lengths, width = batch._lengths, batch.block_table.shape[1]
     if not isinstance(lengths, HostLengths):
         return
@@ -123,6 +124,7 @@ def _check_table(batch: Batch, page_size: int, pages: int, rank: int) -> None:
             f"block_table[{lengths.first + row}, {column}]{entry} "
             f"is not a page of the cache; use page numbers from 0 to {pages - 1}"
         )
+    check_shared(lengths, batch.block_table, page_size, batch.shard)
 
 
 def _check_row(lengths: HostLengths, i: int, needed: Integers, page_size: int) -> None:
@@ -161,8 +163,10 @@ def key_start(cache: Cache, batch: Batch) -> Tensor:
     if found.key_start is not None:
         return found.key_start
     held = batch.shard.local_len(found.key_to.clamp(0, checks.MAX_LENGTH))
-    ends = held.clamp(max=capacity(cache, batch)).cumsum(0, dtype=torch.int32)
-    return torch.nn.functional.pad(ends, (1, 0))
+    held = held.clamp(max=capacity(cache, batch))
+    if found.key_from is not None:
+        held = (held - batch.shard.local_len(found.key_from)).clamp(min=0)
+    return torch.nn.functional.pad(held.cumsum(0, dtype=torch.int32), (1, 0))
 
 
 def read_rows(cache: Cache, batch: Batch, dtype: torch.dtype | None) -> Gathered:

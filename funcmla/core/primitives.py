@@ -27,6 +27,7 @@ from funcmla.core.indexing import (
 from funcmla.core.new_rows import restore_new_rows
 from funcmla.core.norm_rope import Projected, norm_and_rope
 from funcmla.core.paging import Gathered, read_rows, write_rows
+from funcmla.core.prefix_split import Cut, cut_prefix, split_on_device
 from funcmla.core.ragged import attend_batch, attend_varlen, without_unseen
 from funcmla.core.scoring import Keys, Query, Scoring, is_device_function, name_of
 from funcmla.core.selection import attend_selected
@@ -69,6 +70,10 @@ class Primitives:
         """Returns gathered rows that are safe to attend, whatever the mask's hidden keys hold."""
         (rows,) = without_unseen(scoring, call.out_shape[1], found, call.batch, found.rows)
         return found._replace(rows=rows)
+
+    def split_at_prefix(self, batch: Batch, cut: Cut) -> tuple[Batch, Batch]:
+        """Returns a `device_batch` over each request's own keys, and one over their prefix."""
+        return split_on_device(batch, cut_prefix(batch, cut))
 
     def append(self, cache: Cache, batch: Batch, latent: Tensor, rope: Tensor) -> None:
         write_rows(cache, batch, torch.cat([latent, rope], -1))

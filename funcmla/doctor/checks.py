@@ -88,6 +88,17 @@ def prefill(backend: str, device: torch.device) -> list[Tensor]:
     return results
 
 
+def prefix(backend: str, device: torch.device) -> list[Tensor]:
+    """A shared prefix whose length is on the device, and which may be empty."""
+    results = []
+    for length in (130, 0):
+        shared = (fm.Prefix((0, 1, 2), length),)
+        case = Case((1, 1, 1), (333, 170, 200), page_size=64, absorbed=True, prefixes=shared)
+        attend = fm.jit(fm.shared_prefix(fm.attention(case.scale)), backend=backend)
+        results += comparable(attend(*case.inputs(BF16, device, on_device=True)))
+    return results
+
+
 def mods(backend: str, device: torch.device) -> list[Tensor]:
     case, document = Case((1, 70), (200, 150), heads=2, page_size=64), torch.arange(200) // 50
     document, window = document.to(device), fm.sliding_window(40)
@@ -172,6 +183,7 @@ CHECKS: dict[str, Check] = {
     "decode-e4m3fnuz": partial(decode, torch.float8_e4m3fnuz),
     "decode-packed": partial(decode, PACKED),
     "decode-pages": partial(decode, BF16, page_size=1),
+    "prefix": prefix,
     "mods": mods,
     "prefill": prefill,
     "sparse": partial(sparse, BF16),

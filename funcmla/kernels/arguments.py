@@ -73,6 +73,8 @@ class Requests(NamedTuple):
     stencil: tuple[Tensor, int] | None = None  # int32 [tokens, width], and that width
     selected: Selected | None = None
     peaks: Tensor | None = None  # under a selection, receives each row's greatest score
+    # If this one number is 0, there are no keys, and decode writes nothing but the LSEs.
+    any_keys: Tensor | None = None
 
 
 class Table(NamedTuple):

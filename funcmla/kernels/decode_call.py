@@ -65,6 +65,8 @@ def _combining(target: Target, decode: dict[str, Any], grid: tuple[int, int]) ->
     """Returns the launch of `combine` that follows a decode kernel with these arguments."""
     narrow, early = decode.get("NARROW", False), target.capability >= 90
     arguments = {name: decode[name] for name in ("split", "out", "lse", "LATENT")}
+    any_keys = decode["requests"].any_keys
+    arguments["skipping"] = None if any_keys is None else (any_keys, decode["lse"].numel())
     # With 64 registers, all of its programs start at once.
     dependent = {"launch_pdl": True, "maxnreg": 64} if early else {}
     options = {"num_warps": 4, "num_stages": 1, **dependent}

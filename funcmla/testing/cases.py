@@ -11,6 +11,7 @@ from torch import Tensor
 
 from funcmla.core.batch import UNSHARDED, Batch, device_batch, host_batch
 from funcmla.core.cache import Cache
+from funcmla.core.prefixes import Prefix
 from funcmla.core.shard import Shard
 from funcmla.core.state import State
 from funcmla.core.weights import Weights
@@ -60,7 +61,8 @@ class Case:
     """A ragged batch over a cache whose pages are shuffled, and whose unused slots hold NaN.
 
     `absorbed` means `weights=None`. All requests have the same first `shared_prefix` rows, and
-    share the pages that those fill.
+    share the pages that those fill. So do the requests of each of `prefixes`, and the batch names
+    those. A `device_batch` names only one that all the requests are in.
     """
 
     query_lens: tuple[int, ...]
@@ -71,6 +73,7 @@ class Case:
     absorbed: bool = False
     shared_prefix: int = 0
     seed: int = 0
+    prefixes: tuple[Prefix, ...] = ()
 
     @property
     def query_width(self) -> int:
@@ -92,6 +95,10 @@ class Case:
         prefix = normal(self.shared_prefix, latent + rope)
         rest = normal(sum(self.seq_lens), latent + rope).split(list(self.seq_lens))
         sequences = [torch.cat([prefix[: len(own)], own[len(prefix) :]]) for own in rest]
+        for requests, length in self.prefixes:
+            first = max((sequences[i] for i in requests), key=len, default=prefix)[:length].clone()
+            for i in requests:
+                sequences[i][:length] = first[: len(sequences[i])]
         if self.absorbed:
             return Values(q, sequences, None)
         kv_b = normal(self.heads * (nope + value), latent, size=latent**-0.5)
@@ -111,13 +118,17 @@ class Case:
         pages, table = self._lay_out(sequences, shard, q)
         cache = Cache(pages, latent_dim=self.widths.latent, rope_dim=self.widths.rope)
         if not on_device:
-            batch = host_batch(self.query_lens, self.seq_lens, table, shard=shard)
+            given = self.query_lens, self.seq_lens, table
+            batch = host_batch(*given, shard=shard, prefixes=self.prefixes)
             return Inputs(q, cache, batch, weights)
         starts, lengths = (
             torch.tensor(numbers, dtype=torch.int32, device=q.device)
             for numbers in ([0, *accumulate(self.query_lens)], self.seq_lens)
         )
-        sizes = {"tokens": len(q), "max_query_len": max((1, *self.query_lens))}
+        sizes: dict[str, Any] = {"tokens": len(q), "max_query_len": max((1, *self.query_lens))}
+        for requests, length in self.prefixes:
+            if len(requests) == len(lengths):
+                sizes["prefix_len"] = lengths.new_tensor(length)
         return Inputs(q, cache, device_batch(starts, lengths, table, **sizes, shard=shard), weights)
 
     def across_ranks(
@@ -171,8 +182,13 @@ class Case:
         pages = torch.full(shape, math.nan, dtype=like.dtype, device=like.device)
         table = torch.full((len(needed), max((0, *needed)) + 1), -1, dtype=torch.int32)
         table[:, 1::2] = 2**30
-        for entries, rows, own in zip(table, sequences, free[:-1].split(needed), strict=True):
+        for entries, own in zip(table, free[:-1].split(needed), strict=True):
             entries[: len(own)] = torch.cat([prefix_pages[: len(own)], own[shared:]])
+        for requests, length in self.prefixes:
+            for i in requests:
+                count = min(length // cycle * shard.interleave // size, needed[i])
+                table[i, :count] = table[max(requests, key=self.seq_lens.__getitem__), :count]
+        for entries, rows in zip(table, sequences, strict=True):
             held = torch.nonzero(
                 torch.arange(len(rows)) // shard.interleave % shard.world == shard.rank
             )

@@ -11,6 +11,7 @@ from funcmla.transforms.absorb import absorb
 from funcmla.transforms.chunked import chunked
 from funcmla.transforms.dcp import dcp
 from funcmla.transforms.route import route
+from funcmla.transforms.shared_prefix import shared_prefix
 
 Transform = Callable[..., AttentionFunction]
 
@@ -41,6 +42,8 @@ class Nesting:
                 return dcp(parts[0], group, move=self.option)
             case "route":
                 return route(*parts, rule=None if self.option is None else self._by_parity)
+            case "shared_prefix":
+                return shared_prefix(*parts)
             case "jit":
                 return jit(*parts)
             case "opaque":
@@ -53,8 +56,8 @@ class Nesting:
                     "bind its own options with functools.partial"
                 )
         raise ValueError(
-            "transform must be one of 'f', 'absorb', 'chunked', 'dcp', 'route', 'jit', 'opaque', "
-            f"or a transform itself, got {self.transform!r}"
+            "transform must be one of 'f', 'absorb', 'chunked', 'dcp', 'route', 'shared_prefix', "
+            f"'jit', 'opaque', or a transform itself, got {self.transform!r}"
         )
 
     def around(self, inner: "Nesting") -> "Nesting":

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from funcmla.core.batch import UNSHARDED
 from funcmla.core.plan import Plan, Span
+from funcmla.core.prefixes import Prefix
 from funcmla.core.shard import Shard
 from funcmla.testing.cases import Case, Widths
 from funcmla.testing.nesting import Nesting, Transform
@@ -81,6 +83,23 @@ def cases(
 
 
 @st.composite
+def with_prefixes(draw: st.DrawFn, case: Case, together: bool = False) -> Case:
+    """The case with groups of requests in any order, or `together` with one group of them all.
+
+    Each group gets a prefix in front of its requests, and may claim more than they have cached.
+    """
+    count, seq_lens, prefixes = len(case.seq_lens), list(case.seq_lens), []
+    labels = [0] * count if together else [draw(st.sampled_from([0, 1, 0, -1])) for _ in seq_lens]
+    for label in sorted(set(labels) - {-1}):
+        requests = draw(st.permutations([i for i in range(count) if labels[i] == label]))
+        added = draw(st.sampled_from([2, 1, 0, 4])) * case.page_size + draw(st.integers(0, 40))
+        for i in requests:
+            seq_lens[i] += added
+        prefixes.append(Prefix(tuple(requests), added + draw(st.just(0) | st.integers(0, 200))))
+    return replace(case, seq_lens=tuple(seq_lens), prefixes=tuple(prefixes), shared_prefix=0)
+
+
+@st.composite
 def page_tables(draw: st.DrawFn, seq_lens: Sequence[int], page_size: int) -> Tensor:
     """Block tables of distinct, shuffled pages, with spare columns that name no page."""
     needed = [-(-n // page_size) for n in seq_lens]
@@ -149,21 +168,26 @@ def nestings(
 ) -> Nesting:
     """Compositions of the shipped transforms, and of your own `transforms` of one function.
 
-    With a `shard`, every path through one has a `dcp`, unless there are no `moves`.
+    With a `shard`, every path through one has a `dcp`, unless there are no `moves`. If the case
+    has `prefixes`, they include `shared_prefix`, which refuses mods and a function of your own.
     """
     if strays := [transform for transform in transforms if not callable(transform)]:
         raise TypeError(f"transforms must be functions such as absorb, got {strays[0]!r}")
     budget = budgets(case, shard or UNSHARDED, chunks=3)
 
-    def nest(depth: int, spread: bool) -> Nesting:
+    def nest(depth: int, spread: bool, joined: bool = False) -> Nesting:
         first = "dcp" if spread else "f"
-        choices: list[Any] = [first, "absorb", "chunked", "route", "jit", "opaque", *transforms]
+        choices: list[Any] = [first, "absorb", "chunked", "route", "jit"]
+        choices += [] if joined else ["opaque", *transforms]
+        choices += ["shared_prefix"] * 3 * bool(case.prefixes)
         name = draw(st.sampled_from(choices)) if depth else first
         if name == "f":
             return Nesting()
         if name == "dcp":
-            return Nesting(name, (nest(depth, False),), draw(st.sampled_from(moves)))
-        parts = tuple(nest(depth - 1, spread) for _ in range(2 if name == "route" else 1))
+            return Nesting(name, (nest(depth, False, joined),), draw(st.sampled_from(moves)))
+        if name == "shared_prefix":
+            return Nesting(name, (nest(depth - 1, spread, True), nest(depth - 1, spread, joined)))
+        parts = tuple(nest(depth - 1, spread, joined) for _ in range(2 if name == "route" else 1))
         rules = st.sampled_from([None, 0, 1])
         options = budget if name == "chunked" else rules if name == "route" else st.none()
         return Nesting(name, parts, draw(options))

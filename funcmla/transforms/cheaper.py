@@ -30,7 +30,7 @@ class AbsorbingIsCheaper(NamedTuple):
     value: int
 
     def __call__(self, query_len: Floats, seq_len: Floats) -> NDArray[np.bool_]:
-        saving = self._expanded(query_len, seq_len) - self._absorbed(query_len, seq_len)
+        saving = self.expanded(query_len, seq_len) - self._absorbed(query_len, seq_len)
         return np.where(abs(saving) < NEGLIGIBLE, self._fewer_flops(query_len, seq_len), saving > 0)
 
     def _fewer_flops(self, query_len: Floats, seq_len: Floats) -> NDArray[np.bool_]:
@@ -47,10 +47,12 @@ class AbsorbingIsCheaper(NamedTuple):
         pairs: Floats = (
             np.ceil(rows / DECODE_TILE) * np.ceil(seq_len / DECODE_TILE) * DECODE_TILE**2
         )
-        projections = rows * self.latent * (self.nope + self.value)
-        return DECODE * pairs * (2 * self.latent + self.rope) + PROJECTION * projections
+        return DECODE * pairs * (2 * self.latent + self.rope) + self.projections(query_len)
 
-    def _expanded(self, query_len: Floats, seq_len: Floats) -> Floats:
+    def projections(self, query_len: Floats) -> Floats:
+        return PROJECTION * query_len * self.heads * self.latent * (self.nope + self.value)
+
+    def expanded(self, query_len: Floats, seq_len: Floats) -> Floats:
         """Prefill splits the keys too, but a head's only block of queries waits for memory."""
         blocks = np.ceil(query_len / PREFILL_TILE)
         earlier_tiles = np.maximum((seq_len - query_len / 2) / PREFILL_TILE - 1, 0)

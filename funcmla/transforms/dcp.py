@@ -21,9 +21,10 @@ from funcmla.core.cache import has_whole_rows, stored_width, with_pages
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.groups import Group, as_group, check_rank
-from funcmla.core.lengths import HostLengths
+from funcmla.core.lengths import Groups, HostLengths
 from funcmla.core.memo import EXCHANGE, RECEIVED, memoised
 from funcmla.core.paging import check_fits, check_gather
+from funcmla.core.prefixes import whole_pages
 from funcmla.core.primitives import Primitives
 from funcmla.core.scoring import Query
 from funcmla.core.shard import Shard
@@ -127,24 +128,31 @@ class MovingKeys(Dcp):
         runs = rows.numel() // (shard.interleave * width)
         whole = with_pages(cache, rows.view(runs, shard.interleave, width))
         first_head = call.batch.first_head + self.sharded_heads * shard.rank * call.out_shape[1]
-        batch = view_of(_received(call.batch, runs), first_head, call.batch.selected)
+        batch = _received(call.batch, runs, cache.page_size)
+        batch = view_of(batch, first_head, call.batch.selected)
         return self.f.run(ops, call.over(whole, batch), carry, dtype)
 
 
-def _received(batch: Batch, runs: int) -> Batch:
+def _received(batch: Batch, runs: int, page_size: int) -> Batch:
     """Returns the batch that reads the received runs as pages, in the order of their positions."""
 
     def derive() -> Batch:
         table, world = batch.block_table, batch.shard.world
         order = torch.arange(runs, dtype=torch.int32, device=table.device)
         order = order.view(world, runs // world).T.flatten()
-        return replace(_exchange(batch)[1], block_table=order.expand(len(table), runs))
+        received = _exchange(batch)[1]
+        if (given := on_host(received)) and given.groups:
+            # The runs are smaller pages, and the caller has promised only the cache's own.
+            unit, (leader, length) = whole_pages(page_size, batch.shard), given.groups
+            groups = Groups(leader, length // unit * unit)
+            received = with_lengths(received, replace(given, groups=groups))
+        return replace(received, block_table=order.expand(len(table), runs))
 
     lengths = on_host(batch)
     assert lengths is not None
     # Kept, it lets later layers replay. Kept for every chunk, it would grow with the context.
     whole = lengths.whole_seq_lens is None
-    return memoised(batch, (RECEIVED, runs), derive) if whole else derive()
+    return memoised(batch, (RECEIVED, runs, page_size), derive) if whole else derive()
 
 
 def _exchange(batch: Batch) -> tuple[Batch, Batch]:

@@ -2,15 +2,18 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from itertools import accumulate, chain, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from funcmla.core.batch import Batch, idle, narrow, send_together
+from funcmla.core.attention import Attention
+from funcmla.core.batch import Batch, idle, narrow, on_host, send_together
 from funcmla.core.call import Call
-from funcmla.core.expression import Expression
+from funcmla.core.expression import Expression, UserFunction
 from funcmla.core.lengths import HostLengths
 from funcmla.core.plan import Span
 from funcmla.core.primitives import Primitives
@@ -27,7 +30,10 @@ class Task(NamedTuple):
 
     f: Expression
     batch: Batch
-    tokens: slice
+    tokens: slice | Tensor
+
+    def takes(self, tokens: slice) -> bool:
+        return isinstance(self.tokens, slice) and self.tokens == tokens
 
 
 class Fold(Expression):
@@ -45,44 +51,56 @@ class Fold(Expression):
             task.f.check(ops, call.on(task.batch))
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
-        planned, every_token, state = self.tasks(call), slice(0, call.out_shape[0]), carry
-        tasks = [task for task in planned if task.tokens != NO_TOKENS]
-        if len(tasks) == 1 and tasks[0].tokens == every_token:
-            return tasks[0].f.run(ops, call.on(tasks[0].batch), carry, dtype)
-        calls: Iterator[Call] = (call.narrowed(task.batch, task.tokens) for task in tasks)
-        if len(tasks) != 1 and torch.is_grad_enabled() and is_tracked(*call.tensors()):
-            if planned and not every_token.stop:
-                # Zeros made here would have no link to the arguments, and `backward` would raise.
-                return planned[0].f.run(ops, call.on(idle(call.batch)), carry, dtype)
-            calls = _with_wide_gradients(call, tasks)
-        pairs = zip(tasks, calls, strict=True)
-        started = (own.awaiting(task.f.prefetch(ops, own)) for task, own in pairs)
+        return fold(ops, call, self.tasks(call), carry, dtype)
+
+
+def fold(
+    ops: Primitives, call: Call, planned: Sequence[Task], carry: State | None, dtype: torch.dtype
+) -> State:
+    every_token, state = slice(0, call.out_shape[0]), carry
+    tasks = [task for task in planned if not task.takes(NO_TOKENS)]
+    if len(tasks) == 1 and tasks[0].takes(every_token):
+        return tasks[0].f.run(ops, call.on(tasks[0].batch), carry, dtype)
+    calls: Iterator[Call] = (call.narrowed(task.batch, task.tokens) for task in tasks)
+    if len(tasks) != 1 and torch.is_grad_enabled() and is_tracked(*call.tensors()):
+        if planned and not every_token.stop:
+            # Zeros made here would have no link to the arguments, and `backward` would raise.
+            nothing = idle(call.batch) if on_host(call.batch) else call.batch
+            return planned[0].f.run(ops, call.on(nothing), carry, dtype)
+        calls = _with_wide_gradients(call, tasks)
+    pairs = zip(tasks, calls, strict=True)
+    started = (own.awaiting(task.f.prefetch(ops, own)) for task, own in pairs)
+    upcoming = next(started, None)
+    for task in tasks:
+        # The next task's keys travel, if they must, while this one's are attended.
+        current = upcoming
+        assert current is not None
         upcoming = next(started, None)
-        for f, _, tokens in tasks:
-            # The next task's keys travel, if they must, while this one's are attended.
-            current = upcoming
-            assert current is not None
-            upcoming = next(started, None)
-            # A state that is replaced whole needs no zeros at the first task or cast at the last.
-            if tokens == every_token and upcoming:
-                state = f.run(ops, current, state, wide(dtype))
-            elif tokens == every_token:
-                state = f.run(ops, current.into(call.out), state, dtype)
-            else:
-                state = state or empty_state(call.out_shape, wide(dtype), call.device)
-                state = _fold_in(ops, f, current, state, tokens)
-        state = state or empty_state(call.out_shape, dtype, call.device)
-        return ops.finish(placed_in(call.out, state), None, dtype)
+        # A state that is replaced whole needs no zeros at the first task or cast at the last.
+        if task.takes(every_token) and upcoming:
+            state = task.f.run(ops, current, state, wide(dtype))
+        elif task.takes(every_token):
+            state = task.f.run(ops, current.into(call.out), state, dtype)
+        else:
+            state = state or empty_state(call.out_shape, wide(dtype), call.device)
+            state = _fold_in(ops, task.f, current, state, task.tokens)
+    state = state or empty_state(call.out_shape, dtype, call.device)
+    return ops.finish(placed_in(call.out, state), None, dtype)
 
 
-def _fold_in(ops: Primitives, f: Expression, call: Call, state: State, tokens: slice) -> State:
+def _fold_in(
+    ops: Primitives, f: Expression, call: Call, state: State, tokens: slice | Tensor
+) -> State:
     """Returns `state` with the state of `call` merged into its rows `tokens`."""
     before = rows_of(state, tokens)
     after = f.run(ops, call, before, state.out.dtype)
+    pairs = zip(state, after, strict=True)
+    if isinstance(tokens, Tensor):
+        put = Tensor.index_copy if is_tracked(*after) else Tensor.index_copy_
+        return State(*(put(old, 0, tokens, new) for old, new in pairs))
     if after is before:
         return state
     if is_tracked(*after):
-        pairs = zip(state, after, strict=True)
         return State(*(old.slice_scatter(new, 0, tokens.start, tokens.stop) for old, new in pairs))
     before.out.copy_(after.out)
     before.lse.copy_(after.lse)
@@ -135,3 +153,18 @@ def batches_of(
         found.append((part, tokens))
     send_together([part for part, _ in found])
     return found
+
+
+def check_joinable(f: Any) -> None:
+    """Raises if any part of `f` could tell that several requests have been joined into one."""
+    if isinstance(f, UserFunction) or (isinstance(f, Attention) and f.scoring.has_mods):
+        kind = "a function of your own" if isinstance(f, UserFunction) else "attention with mods"
+        raise ValueError(
+            f"the shared side of shared_prefix holds {f}, which is {kind}, and would see wrong "
+            "requests and positions there; leave shared_prefix out, or put it inside your function"
+        )
+    if isinstance(f, Expression):
+        node: Any = f
+        f = tuple([getattr(f, field.name) for field in fields(node)])
+    for part in f if type(f) is tuple else ():
+        check_joinable(part)

@@ -20,7 +20,7 @@ from funcmla.core.lengths import HostLengths
 from funcmla.core.memo import PARTS, memoised
 from funcmla.core.plan import Span, as_span, check_cover
 from funcmla.core.scoring import name_of
-from funcmla.transforms.fold import NO_TOKENS, Fold, Task, batches_of
+from funcmla.transforms.fold import NO_TOKENS, Fold, Task, batches_of, check_joinable
 
 
 class Lengths(NamedTuple):
@@ -116,6 +116,8 @@ class Partition(Fold):
         options = {name: value for name, value, _ in self.options}
         planned = self.transform.planner(given, *self.functions, **options)
         parts = _checked_parts(repr(self.transform), planned, given)
+        if lengths.joined:  # the planner may have functions that it was not given
+            check_joinable(tuple(f for f, _ in parts))
         first_key = {span.request: span.start for span in given.spans}
         plan = [
             [Span(i, start - first_key[i], stop - first_key[i]) for i, start, stop in spans]

@@ -81,12 +81,17 @@ class Route(Expression):
             return None
         if batch.selected is not None and self.rule is None:
             return None
-        (heads, nope, latent), rope = weights.uk.shape, call.cache.rope_dim
-        rule = self.rule or AbsorbingIsCheaper(heads, latent, rope, nope, weights.uv.shape[1])
+        rule = self.rule or default_rule(call)
         return memoised(batch, (SPLIT, rule), lambda: _split(batch, lengths, rule))
 
     def __repr__(self) -> str:
         return spell("route", self.absorbed, self.expanded, rule=self.rule)
+
+
+def default_rule(call: Call) -> AbsorbingIsCheaper:
+    assert call.weights is not None
+    (heads, nope, latent), value = call.weights.uk.shape, call.weights.uv.shape[1]
+    return AbsorbingIsCheaper(heads, latent, call.cache.rope_dim, nope, value)
 
 
 def _absorbed(lengths: HostLengths, rule: Rule | AbsorbingIsCheaper) -> Mask:

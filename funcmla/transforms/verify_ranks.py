@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcmla.core.batch import on_host
+from funcmla.core.batch import Batch, on_host
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.groups import Group, as_group
+from funcmla.core.prefix_split import prefix_len
 from funcmla.core.primitives import TORCH, Primitives
 from funcmla.core.state import State
 from funcmla.transforms.dcp import Dcp
@@ -53,6 +54,7 @@ class VerifyRanks(Expression):
             "batch.shard.interleave": batch.shard.interleave,
             "batch.query_lens": [int(n) for n in batch.query_lens],
             "batch.seq_lens": [int(n) for n in batch.seq_lens],
+            **_prefixes(batch),
             "batch.first_head": batch.first_head,
             "q's dtype": str(call.dtype),
             "q's shape": str([*q.content.shape[:2], q.content.shape[2] + q.rope.shape[2]]),
@@ -72,6 +74,15 @@ class VerifyRanks(Expression):
 
     def __repr__(self) -> str:
         return spell("verify_ranks", self.f, self.group)
+
+
+def _prefixes(batch: Batch) -> dict[str, Any]:
+    if (lengths := on_host(batch)) is None:
+        claimed = prefix_len(batch)
+        return {"the batch's prefix_len": None if claimed is None else int(claimed)}
+    none = [[0] * lengths.total] * 2
+    leader, length = [x.tolist() for x in lengths.groups] if lengths.groups else none
+    return {"the requests' prefix lengths": length, "the requests' prefix groups": leader}
 
 
 def _dcps(value: object) -> Iterator[Dcp]:

@@ -148,7 +148,7 @@ def search_line(groups, spans, probes, at, begin):
 
 
 @triton.jit
-def begin_walk(requests, table, split, lane, probes, ROWS: tl.constexpr, KEYS: tl.constexpr):
+def _find_start(requests, table, split, lane, probes, ROWS: tl.constexpr, KEYS: tl.constexpr):
     """Finds the item in which this program's share begins. `probes` is an arange.
 
     Every call waits for this before it reads a key, so a small batch is measured only once.
@@ -173,6 +173,19 @@ def begin_walk(requests, table, split, lane, probes, ROWS: tl.constexpr, KEYS: t
     group = (begin - at) // span
     clear_records(split, lane)
     return Walk(at + group * span, request, group.to(tl.int32), lane, share, total, padded)
+
+
+@triton.jit
+def begin_walk(requests, table, split, lane, probes, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    if requests.any_keys is None:
+        walk = _find_start(requests, table, split, lane, probes, ROWS, KEYS)
+    elif tl.load(requests.any_keys) != 0:
+        walk = _find_start(requests, table, split, lane, probes, ROWS, KEYS)
+    else:
+        clear_records(split, lane)
+        zero = split.line_limit * 0
+        walk = Walk(zero, lane * 0, lane * 0, lane, zero, zero, zero)
+    return walk
 
 
 @triton.jit

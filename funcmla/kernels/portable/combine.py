@@ -16,7 +16,7 @@ from funcmla.kernels.device.decode_work import (
     slot_sums,
     unshuffled_column,
 )
-from funcmla.kernels.device.dependent_launch import wait_for_previous_kernel
+from funcmla.kernels.device.dependent_launch import let_next_kernel_start, wait_for_previous_kernel
 from funcmla.kernels.device.requests import ceil_div
 from funcmla.kernels.device.rows import store_rows
 from funcmla.kernels.device.selected_work import list_record
@@ -146,20 +146,35 @@ def _merge_any(
 
 
 @triton.jit
-def combine(split, out, lse, LATENT: tl.constexpr, NARROW: tl.constexpr, EARLY: tl.constexpr):
+def _mark_empty(lse, rows):
+    program = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    for first in range(program * 128, rows, tl.num_programs(0) * tl.num_programs(1) * 128):
+        row = first + tl.arange(0, 128)
+        tl.store(lse + row, -float("inf"), row < rows)
+
+
+@triton.jit
+def combine(
+    split, out, lse, skipping, LATENT: tl.constexpr, NARROW: tl.constexpr, EARLY: tl.constexpr
+):
     """Merges the partial results in decode's slots into `out` and `lse`.
 
     Several helper programs stand in for each program of decode. If that program used both of its
-    slots, half of the helpers take each.
+    slots, half of the helpers take each. `skipping` is `Requests.any_keys` and the number of rows.
     """
     lane, helper = tl.program_id(0) % split.lanes, tl.program_id(0) // split.lanes
     helpers, slot = tl.num_programs(0) // split.lanes, 2 * (tl.program_id(1) * split.lanes + lane)
+    if EARLY and skipping is not None:
+        let_next_kernel_start()  # which merges this state with that of the requests' own keys
     if split.even is None:
         if EARLY:
             wait_for_previous_kernel()
         first, second = read_record(split, slot), read_record(split, slot + 1)
     else:  # this can be done while decode still runs
         first, second = list_record(split, lane, False), list_record(split, lane, True)
+    if skipping is not None:
+        if tl.load(skipping[0]) == 0:
+            _mark_empty(lse, skipping[1])
     halved = ((first[3] > 0) & (second[3] > 0)).to(tl.int32)
     record = second
     if (first[3] > 0) & (helper & halved == 0):

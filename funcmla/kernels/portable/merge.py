@@ -8,9 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from funcmla.kernels.arguments import view
+from funcmla.kernels.device.dependent_launch import wait_for_previous_kernel
 from funcmla.kernels.device.rows import load_rows, offsets, store_rows
 from funcmla.kernels.device.softmax import merge_pair
 from funcmla.kernels.runtime.launch import Launch, Launcher
+from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import padded
 
 
@@ -18,12 +20,14 @@ from funcmla.kernels.tiles import padded
 def merge_states(
     first, first_lse, first_lse_strides, rest, rest_lse, rest_lse_strides, count,
     out, lse, rows, heads,
-    VALUE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    VALUE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Merges one state with `count` more, stacked in `rest`."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     token, head, live = row // heads, row % heads, row < rows
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    if EARLY:
+        wait_for_previous_kernel()
     result = load_rows(first, offsets(first, token, head), live, columns, VALUE).to(tl.float32)
     at_lse = first_lse + token * first_lse_strides[0] + head * first_lse_strides[1]
     result_lse = tl.load(at_lse, live, -float("inf"))
@@ -31,8 +35,8 @@ def merge_states(
     at_lse = rest_lse + token * rest_lse_strides[1] + head * rest_lse_strides[2]
     # With no other state, merging an empty one still rewrites the first's empty rows.
     for _ in range(tl.maximum(count, 1)):
-        values = load_rows(rest, at, live & (count > 0), columns, VALUE).to(tl.float32)
         other_lse = tl.load(at_lse, live & (count > 0), -float("inf"))
+        values = load_rows(rest, at, other_lse != -float("inf"), columns, VALUE).to(tl.float32)
         result, result_lse = merge_pair(result, result_lse, values, other_lse)
         at, at_lse = at + rest.strides[0], at_lse + rest_lse_strides[0]
     store_rows(out.base, row, live, columns, result, VALUE)
@@ -69,12 +73,18 @@ def _for_each_row(
     results = {"out": view(out), "lse": lse, "rows": tokens * heads, "heads": heads}
     tile = {"VALUE": value, "ROWS": rows, "COLUMNS": columns}
     grid = -(-tokens * heads // rows), -(-max(value, 1) // columns)
-    launch(Launch(kernel, grid, arguments | results | tile, {"num_warps": 4, "num_stages": 1}))
+    early = {"launch_pdl": True} if arguments.get("EARLY") else {}
+    options = {"num_warps": 4, "num_stages": 1, **early}
+    launch(Launch(kernel, grid, arguments | results | tile, options))
     return out, lse
 
 
 def merge(
-    launch: Launcher, first: tuple[Tensor, Tensor], rest: tuple[Tensor, Tensor], dtype: torch.dtype
+    launch: Launcher,
+    target: Target,
+    first: tuple[Tensor, Tensor],
+    rest: tuple[Tensor, Tensor],
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """Returns `first` merged with `rest`, which is one or more states stacked on a first axis.
 
@@ -88,6 +98,7 @@ def merge(
         "rest_lse": rest[1],
         "rest_lse_strides": rest[1].stride(),
         "count": len(rest[0]),
+        "EARLY": target.capability >= 90,
     }
     return _for_each_row(launch, merge_states, arguments, first[0], dtype)
 
