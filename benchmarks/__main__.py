@@ -11,8 +11,11 @@ from funcmla.doctor.timing import ceilings
 
 def summarise(results: dict[str, Result], backends: list[str]) -> None:
     print()
-    in_bfloat16 = {row: result for row, result in results.items() if row[0] not in "FX"}
-    print_summary("Best peer ÷ funcmla, without F and X rows", ratios(in_bfloat16, backends))
+    shared = {row: result for row, result in results.items() if row[0] == "X"}
+    print_summary("Best peer ÷ funcmla, on shared prefixes", ratios(shared, backends))
+    others = {row: result for row, result in results.items() if row[0] not in "FX"}
+    without = "F and X" if shared else "F"
+    print_summary(f"Best peer ÷ funcmla, without {without} rows", ratios(others, backends))
     for other, letter in (("vLLM Triton", "D"), ("FlashInfer fa2", "D"), ("FA2", "P")):
         portable = {
             row: times[other] / times["triton"]

@@ -61,6 +61,7 @@ def parse() -> argparse.Namespace:
         ("--steps", 31, "timed steps"),
     ):
         parser.add_argument(name, type=positive, default=default, help=f"{meaning} ({default})")
+    parser.add_argument("--beams", action="store_true", help="the requests share the cached tokens")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     return parser.parse_args()
 
@@ -98,12 +99,28 @@ def filled_cache(model: Any, batch: int, cached: int) -> Any:
 
 
 @torch.no_grad()
+def beams_cache(model: Any, ids: Tensor, cached: int) -> Any:
+    """One request's cache, repeated once a patched model has paged it."""
+    cache = filled_cache(model, 1, cached)
+    model(ids[:1], **{_cache_argument(model): cache})
+    cache.crop(-1)
+    cache.batch_repeat_interleave(len(ids))
+    return cache
+
+
+def _cache_argument(model: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+@torch.no_grad()
 def decode(model: Any, ids: Tensor, cache: Any, steps: int) -> Decoded:
     """Medians of eager steps. As in `generate`, each has a mask and starts on an idle device."""
     on_gpu, cached = ids.is_cuda, cache.get_seq_length()
     wait = torch.cuda.synchronize if on_gpu else torch.cpu.synchronize
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    arguments = {name: cache, "attention_mask": ids.new_ones(len(ids), cached + 1)}
+    arguments = {
+        _cache_argument(model): cache,
+        "attention_mask": ids.new_ones(len(ids), cached + 1),
+    }
     times = []
     for step in range(WARM_UP + steps):
         if on_gpu and step == WARM_UP:
@@ -139,8 +156,14 @@ def main() -> None:
         "patched, cuda_graphs=False": partial(patch, cuda_graphs=False),
     }
     for name, prepare in ways.items():
+        prepare(model)
+        fill = (
+            partial(beams_cache, model, ids)
+            if options.beams
+            else partial(filled_cache, model, options.batch)
+        )
         results[name] = whole, host, peak, _ = decode(
-            prepare(model), ids, filled_cache(model, options.batch, options.cached), options.steps
+            model, ids, fill(options.cached), options.steps
         )
         memory = "" if peak is None else f"{peak / 2**30:.2f}"
         command.print_row(name, f"{whole:.2f}", f"{host:.2f}", memory)

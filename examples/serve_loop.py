@@ -1,4 +1,4 @@
-"""A small serving loop: continuous batching, chunked prefill, prefix caching and graph decode.
+"""A small serving loop: continuous batching, chunked prefill, shared prefixes and graph decode.
 
 The model has random weights and only attention layers. On a CPU the decode step runs eagerly.
 """
@@ -126,9 +126,16 @@ class Engine:
         self.tokens = torch.zeros(MAX_RUNNING, dtype=torch.int64, device=DEVICE)
         self.seq_lens = torch.zeros(MAX_RUNNING, dtype=torch.int32, device=DEVICE)
         self.table = torch.zeros(MAX_RUNNING, TABLE_WIDTH, dtype=torch.int32, device=DEVICE)
+        self.prefix_len = torch.zeros((), dtype=torch.int32, device=DEVICE)
+        self.prefix_steps = 0
         query_start = torch.arange(MAX_RUNNING + 1, dtype=torch.int32, device=DEVICE)
         self.batch = fm.device_batch(
-            query_start, self.seq_lens, self.table, tokens=MAX_RUNNING, max_query_len=1
+            query_start,
+            self.seq_lens,
+            self.table,
+            tokens=MAX_RUNNING,
+            max_query_len=1,
+            prefix_len=self.prefix_len,
         )
         if ON_GPU:
             self.forward(self.tokens, self.batch)  # Kernels must be compiled before a capture.
@@ -152,7 +159,10 @@ class Engine:
             request.stored += len(piece)
             tokens += piece
             query_lens.append(len(piece))
-        batch = fm.host_batch(query_lens, [r.stored for r in requests], [r.pages for r in requests])
+        step = query_lens, [r.stored for r in requests], [r.pages for r in requests]
+        prefixes = fm.find_prefixes(*step, PAGE_SIZE)
+        self.prefix_steps += bool(prefixes)
+        batch = fm.host_batch(*step, prefixes=prefixes)
         logits = self.forward(torch.tensor(tokens, device=DEVICE), batch)
         for request, stop in zip(requests, batch.query_start[1:].tolist(), strict=True):
             if request.stored == len(request.tokens):
@@ -164,6 +174,13 @@ class Engine:
         self.seq_lens.copy_(torch.tensor([len(r.tokens) for r in requests] + padding))
         for row, request in enumerate(requests):
             self.table[row, : len(request.pages)].copy_(torch.tensor(request.pages))
+        # A graph's batch has one prefix, which all its requests must share.
+        step = [1] * len(requests), [len(r.tokens) for r in requests], [r.pages for r in requests]
+        common = [
+            n for group, n in fm.find_prefixes(*step, PAGE_SIZE) if len(group) == len(requests)
+        ]
+        self.prefix_len.fill_(max(common, default=0))
+        self.prefix_steps += bool(common)
         if ON_GPU:
             self.graph.replay()
         else:
@@ -197,6 +214,7 @@ def serve(model: Model, requests: list[Request]) -> None:
     how = "replayed from one CUDA graph" if ON_GPU else "run eagerly"
     print(f"{len(requests)} requests: {prefills} prefill steps, {decodes} decode steps {how}")
     print(f"prefix hits: {pool.hits} pages, which saved {pool.hits * PAGE_SIZE} prompt tokens")
+    print(f"{engine.prefix_steps} steps named a shared prefix, which mla uses if that is faster")
     print(
         f"pages: {pool.allocations} allocations from {POOL_PAGES}, {len(pool.free)} free at the end"
     )
@@ -228,7 +246,7 @@ def main() -> None:
     model, system_prompts = Model(), [text(200), text(140)]
     sizes = [(330, 12), (20, 30), (56, 9), (400, 20), (1, 16), (250, 1), (90, 40), (310, 14)]
     requests = [
-        Request(system_prompts[i % 2] + text(question), new_tokens)
+        Request(system_prompts[i // 4] + text(question), new_tokens)
         for i, (question, new_tokens) in enumerate(sizes)
     ]
     serve(model, requests)

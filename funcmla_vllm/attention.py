@@ -1,6 +1,7 @@
 """One layer's dense attention."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -19,7 +20,7 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 import funcmla as fm
 from funcmla_vllm import NAME, is_known_release, logger, support
 from funcmla_vllm.metadata import Metadata
-from funcmla_vllm.settings import Settings, chosen_max_keys, settings_of, vllm_max_keys
+from funcmla_vllm.settings import Settings, chosen_options, settings_of, vllm_max_keys
 
 
 class Attention(MLACommonImpl):
@@ -35,7 +36,7 @@ class Attention(MLACommonImpl):
         self.supports_quant_query_input = False
         self.config = config = get_current_vllm_config()
         support.check_config(config)
-        chosen_max_keys(config)  # so that a bad value is refused before the weights load
+        chosen_options(config)  # so that a bad value is refused before the weights load
         # The layer asks for a prefill backend next, and ROCm's own need AITER or FlashAttention.
         if config.attention_config.mla_prefill_backend is None:
             config.attention_config.mla_prefill_backend = MLAPrefillBackendEnum[NAME]
@@ -54,7 +55,10 @@ class Attention(MLACommonImpl):
         attn_metadata: Metadata,
         layer: Any,
     ) -> fm.State:
-        decode = attn_metadata.settings.functions(self.scale).decode
+        decode, mla = attn_metadata.settings.functions(self.scale)
+        if attn_metadata.prefix is not None:
+            attn_metadata.prefix.find(self)
+            decode = mla
         cache = self._cache(kv_c_and_k_pe_cache, layer._k_scale)
         state: fm.State = decode(q, cache, attn_metadata.decodes)
         return state
@@ -111,6 +115,11 @@ class Attention(MLACommonImpl):
         # Under DCP, vLLM decodes for every rank's heads.
         q = like.new_empty(1, self.num_heads * settings.shard.world, self.head_size)
         fm.warm_up(functions.decode, q, cache, None, limits, **options)
+
+    def warm_up_sharing(self, settings: Settings, page_size: int) -> None:
+        q = self.weights.uk.new_empty(1, self.num_heads, self.head_size)
+        cache, limits = self._empty_cache(page_size), replace(settings.limits, prefixes=True)
+        fm.warm_up(settings.functions(self.scale).prefill, q, cache, None, limits, log=logger.info)
 
     def _cache(self, pages: Tensor, scale: Tensor) -> fm.Cache:
         # vLLM passes a scale with every cache, and applies it to float8 ones alone.

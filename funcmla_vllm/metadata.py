@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_dcp_group
 from vllm.model_executor.layers.attention.mla_attention import (
@@ -18,6 +19,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 import funcmla as fm
+from funcmla_vllm.prefix import CommonPrefix, is_worth_looking, may_share
 from funcmla_vllm.settings import Settings, settings_of
 from funcmla_vllm.support import check_layer
 
@@ -30,6 +32,7 @@ class Metadata(MLACommonMetadata):
     decodes: fm.Batch | None
     prefills: fm.Batch | None
     prefill_tokens: int  # without any padding
+    prefix: CommonPrefix | None  # if `decodes` names one
 
 
 class MetadataBuilder(AttentionMetadataBuilder):
@@ -50,6 +53,7 @@ class MetadataBuilder(AttentionMetadataBuilder):
         self._init_reorder_batch_threshold(1, True, True)
         # Between drafts, vLLM advances the whole lengths in place, but not a rank's own.
         self.supports_draft_decode_metadata_update = not sharded
+        self.prefix_len: Tensor | None = None
         # This is the first moment at which the page size is settled.
         self._prepare(layers, kv_cache_spec.block_size)
 
@@ -58,6 +62,10 @@ class MetadataBuilder(AttentionMetadataBuilder):
             check_layer(layer, self.settings.group is not None)
         for impl in {layer.impl.kind: layer.impl for layer in layers}.values():
             impl.warm_up(self.settings, page_size)
+            alone = self.settings.group is None and not impl.is_sparse
+            if alone and may_share(self.vllm_config, impl.num_heads):
+                impl.warm_up_sharing(self.settings, page_size)
+                self.prefix_len = torch.zeros((), dtype=torch.int32, device=self.device)
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
         """Has nothing to update, as the kernels read vLLM's own buffers."""
@@ -71,7 +79,9 @@ class MetadataBuilder(AttentionMetadataBuilder):
         step = common_attn_metadata
         decodes, tokens, longest = self._count_decodes(step)
         prefills = step.num_reqs - decodes
-        decode, batch = self._decodes(step, decodes, tokens, longest) if decodes else (None, None)
+        prefix = None if prefills else self._prefix(step)
+        sizes = decodes, tokens, longest
+        decode, batch = self._decodes(step, *sizes, prefix) if decodes else (None, None)
         stop = int(step.query_start_loc_cpu[step.num_reqs]) if prefills else tokens
         return Metadata(
             num_reqs=step.num_reqs,
@@ -88,7 +98,15 @@ class MetadataBuilder(AttentionMetadataBuilder):
             decodes=batch,
             prefills=self._prefills(step, decodes) if prefills else None,
             prefill_tokens=stop - tokens,
+            prefix=prefix,
         )
+
+    def _prefix(self, step: CommonAttentionMetadata) -> CommonPrefix | None:
+        count, length = step.num_reqs, self.prefix_len
+        if length is None or not is_worth_looking(self.vllm_config, count, step.max_seq_len):
+            return None
+        table, page_size = step.block_table_tensor[:count], self.kv_cache_spec.block_size
+        return CommonPrefix(table, step.seq_lens[:count], page_size, length)
 
     def _count_decodes(self, step: CommonAttentionMetadata) -> tuple[int, int, int]:
         """Returns their number, their tokens, and the most tokens that one can have."""
@@ -96,13 +114,24 @@ class MetadataBuilder(AttentionMetadataBuilder):
         return count, tokens, min(step.max_query_len, self.reorder_batch_threshold)
 
     def _decodes(
-        self, step: CommonAttentionMetadata, count: int, tokens: int, longest: int
+        self,
+        step: CommonAttentionMetadata,
+        count: int,
+        tokens: int,
+        longest: int,
+        prefix: CommonPrefix | None,
     ) -> tuple[MLACommonDecodeMetadata, fm.Batch]:
         """These are views of vLLM's buffers, so a captured graph sees each step's values."""
         table, whole = step.block_table_tensor[:count], step.seq_lens[:count]
         shard, starts = self.settings.shard, step.query_start_loc[: count + 1]
         batch = fm.device_batch(
-            starts, whole, table, tokens=tokens, max_query_len=max(longest, 1), shard=shard
+            starts,
+            whole,
+            table,
+            tokens=tokens,
+            max_query_len=max(longest, 1),
+            shard=shard,
+            prefix_len=None if prefix is None else prefix.length,
         )
         if shard.world == 1:
             return MLACommonDecodeMetadata(table, whole, None), batch

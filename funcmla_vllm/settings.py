@@ -10,6 +10,13 @@ from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadata
 import funcmla as fm
 
 
+class Options(NamedTuple):
+    """Those of `--additional-config`."""
+
+    max_keys: int
+    shared_prefix: bool
+
+
 class Functions(NamedTuple):
     decode: Any  # over this rank's keys alone, as vLLM merges the ranks' states itself
     prefill: Any
@@ -45,7 +52,9 @@ def settings_of(config: VllmConfig, page_size: int, sharded: bool) -> Settings:
         shard = fm.Shard(ranks.rank_in_group, ranks.world_size, interleave)
         group = ranks.device_group
     # A chunk holds at least a page from every rank.
-    return Settings(limits, max(chosen_max_keys(config), page_size * shard.world), shard, group)
+    return Settings(
+        limits, max(chosen_options(config).max_keys, page_size * shard.world), shard, group
+    )
 
 
 def vllm_max_keys(config: VllmConfig) -> int:
@@ -53,15 +62,16 @@ def vllm_max_keys(config: VllmConfig) -> int:
     return int(MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(config))
 
 
-def chosen_max_keys(config: VllmConfig) -> int:
+def chosen_options(config: VllmConfig) -> Options:
     extra = config.additional_config
-    match extra.get("funcmla", {}) if isinstance(extra, dict) else {}:
-        case {"max_keys": keys, **others} if type(keys) is int and keys > 0 and not others:
-            return keys
-        case options if options == {}:
-            return vllm_max_keys(config)
-        case options:
-            raise ValueError(
-                f'--additional-config has "funcmla": {options!r}; its one option is a positive '
-                'integer, as in {"funcmla": {"max_keys": 16384}}'
-            )
+    given = extra.get("funcmla", {}) if isinstance(extra, dict) else {}
+    defaults = {"max_keys": vllm_max_keys(config), "shared_prefix": True}
+    match defaults | given if isinstance(given, dict) else given:
+        case {"max_keys": keys, "shared_prefix": bool(shared), **others} if (
+            type(keys) is int and keys > 0 and not others
+        ):
+            return Options(keys, shared)
+    raise ValueError(
+        f'--additional-config has "funcmla": {given!r}; its options are a positive integer and a '
+        'boolean, as in {"funcmla": {"max_keys": 16384, "shared_prefix": false}}'
+    )

@@ -49,6 +49,7 @@ class Step(NamedTuple):
     stored: torch.dtype = torch.bfloat16
     masked: bool = False
     backend: str = "hopper"
+    groups: int = 0  # requests take turns in so many, which share all that they can
 
     @property
     def shard(self):
@@ -57,7 +58,8 @@ class Step(NamedTuple):
     def limits(self):
         longest = max(map(sum, zip(self.query_lens, self.contexts, strict=True)))
         tokens = max(sum(self.query_lens), 1)
-        return fm.Limits(tokens=tokens, requests=len(self.contexts), seq_len=max(longest, 1))
+        sizes = {"tokens": tokens, "requests": len(self.contexts), "seq_len": max(longest, 1)}
+        return fm.Limits(**sizes, prefixes=self.groups > 0)
 
     def mla(self):
         group = AbsentRanks(self.world) if self.world > 1 else None
@@ -72,10 +74,12 @@ class Step(NamedTuple):
         width = self.limits().seq_len // self.page_size + 1
         table = torch.empty(len(self.contexts), width, device="meta", dtype=torch.int32)
         seq_lens = [*map(sum, zip(self.query_lens, self.contexts, strict=True))]
+        turns = [range(i, len(seq_lens), self.groups) for i in range(self.groups)]
+        prefixes = [fm.Prefix(requests, 2**30) for requests in turns]
         return checked_call(
             torch.empty(tokens, self.heads, nope + rope, **META),
             fm.Cache(pages, latent_dim=latent, rope_dim=rope),
-            fm.host_batch(self.query_lens, seq_lens, table, shard=self.shard),
+            fm.host_batch(self.query_lens, seq_lens, table, shard=self.shard, prefixes=prefixes),
             fm.Weights.from_kv_b(kv_b, self.heads, nope),
             None,
             torch.empty(tokens, latent + rope, **META),
@@ -102,6 +106,15 @@ def steps(draw):
     )
 
 
+@st.composite
+def steps_with_prefixes(draw):
+    step, cached = draw(steps()), draw(st.sampled_from([4096, 30000]))
+    new = draw(st.lists(st.sampled_from([1, 1, 2, 32, 600]), min_size=1, max_size=3))
+    new *= draw(st.sampled_from([2, 8, 64 if max(new) < 600 else 4]))
+    sizes = {"query_lens": new, "contexts": [cached] * len(new), "max_keys": 16384}
+    return step._replace(**sizes, masked=False, groups=draw(st.integers(1, 3)))
+
+
 def needed_and_bound(step):
     mla, call = step.mla(), step.call()
     bound = fm.workspace_bound(mla, call.cache, call.weights, step.limits())
@@ -109,10 +122,13 @@ def needed_and_bound(step):
 
 
 @settings(max_examples=settings().max_examples * 2)
-@given(step=steps())
+@given(step=steps() | steps_with_prefixes())
 @example(step=Step([8192], [0]))
 @example(step=Step([32] * 256, [2000] * 256, world=4, split="sharded"))
 @example(step=Step([32, 4000, 32, 4000], [9000] * 4))
+@example(step=Step([1] * 4096, [9000] * 4096, heads=16, max_keys=64, groups=64))
+@example(step=Step([32, 1] * 256, [9000] * 512, max_keys=1024, groups=2))
+@example(step=Step([1] * 4096, [9000] * 4096, heads=4, max_keys=256, world=4, groups=64))
 def test_no_batch_needs_more_than_the_workspace_bound(step):
     needed, bound = needed_and_bound(step)
     assert needed <= bound
@@ -124,8 +140,10 @@ def test_many_short_requests_come_close_to_the_bound():
 
 
 @settings(max_examples=settings().max_examples // 2)
-@given(step=steps())
+@given(step=steps() | steps_with_prefixes())
 @example(step=Step([1] * 8192, [2**21] * 8192, max_keys=2**20))  # it takes 64-bit arithmetic
+@example(step=Step([1] * 256, [9000] * 256, heads=16, groups=2))
+@example(step=Step([1, 600] * 8, [9000] * 16, groups=3, stored=torch.float8_e4m3fn))
 def test_a_warm_up_finds_every_kernel_that_a_batch_launches(step):
     mla, call = step.mla(), step.call()
     empty = replace(call.cache, pages=call.cache.pages[:0])  # as it is when an engine starts

@@ -55,6 +55,13 @@ if __name__ == "__main__":
             cache = replace(cache, pages=cache.pages.to(stored).cuda())
             state = fm.mla(case.scale, backend=backend)(q.cuda(), cache, batch)
             assert_equal_states([x.cpu() for x in state], case.expected(values))
+        for length in (130, 0):
+            shared = (fm.Prefix((0, 1), length),)
+            case = Case((1, 2), (140, 700), page_size=64, absorbed=True, prefixes=shared)
+            values = case.values(torch.bfloat16, "cuda")
+            once = fm.jit(fm.shared_prefix(fm.attention(case.scale)), backend=backend)
+            state = once(*case.inputs(values=values, on_device=True))
+            assert_equal_states(state, case.expected(values))
         # So few queries have their keys split: by the host, and then by a schedule.
         for lengths in [((9,), (3000,)), ((9, 130), (3000, 200))]:
             case = Case(*lengths, heads=2, page_size=64)

@@ -35,8 +35,11 @@ def main() -> None:
     parser.add_argument("--heads", type=int, nargs="+", choices=LAYERS, default=[*LAYERS])
     parser.add_argument("--against", nargs="+", default=PEERS, help="vLLM's backends")
     parser.add_argument("--repeats", type=int, default=5, choices=range(1, 100), metavar="N")
+    parser.add_argument("--only", default="", help="run the loads whose names hold this text")
     parser.add_argument("--compile", action="store_true", help="use vLLM's compiler too")
     arguments = parser.parse_args()
+    if not (loads := [load for load in LOADS if arguments.only in load]):
+        parser.error(f"no load's name holds {arguments.only!r}; the loads are {'; '.join(LOADS)}")
     report: dict[str, Any] = {"machine": start()}
     names, ratios = [OURS, *arguments.against], []
     with tempfile.TemporaryDirectory() as folder:
@@ -52,7 +55,7 @@ def main() -> None:
     for heads, group in engines.items():
         found = report[f"{heads} heads"] = {"first requests": group[0].ask("first requests")}
         print_header(f"{heads} heads, ms", *names, "Ratio")
-        for load in LOADS:
+        for load in loads:
             found[load] = race(group, load, arguments.repeats)
             ours, *peers = medians = [median(found[load][name]) for name in names]
             ratios.append(min(peers) / ours)

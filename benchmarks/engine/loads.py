@@ -29,9 +29,12 @@ def prefill(count: int, length: int, cached: int, llm: Any, random: Random) -> T
     return timer
 
 
-def decode(count: int, length: int, llm: Any, random: Random) -> Timer:
-    """Times only steps in which every request decodes."""
-    prompts, engine = [random_tokens(random, length) for _ in range(count)], llm.llm_engine
+def decode(count: int, length: int, shared: int, llm: Any, random: Random) -> Timer:
+    """Times only steps in which every request decodes, after a `shared` prompt and its own."""
+    if document := random_tokens(random, shared):
+        generate(llm, [document], greedy(1))
+    prompts = [document + random_tokens(random, length) for _ in range(count)]
+    engine = llm.llm_engine
     generate(llm, prompts, greedy(1))
 
     def timer() -> float:
@@ -71,8 +74,9 @@ LOADS: dict[str, Callable[[Any, Random], Timer]] = {
     "Prefill 16 × 2,048": partial(prefill, 16, 2048, 0),
     "Prefill 1 × 32,768": partial(prefill, 1, 32768, 0),
     "4 × 256 after 32,768 cached": partial(prefill, 4, 256, 32768),
-    "Decode 1 × 32,768": partial(decode, 1, 32768),
-    "Decode 32 × 8,192": partial(decode, 32, 8192),
+    "Decode 1 × 32,768": partial(decode, 1, 32768, 0),
+    "Decode 32 × 8,192": partial(decode, 32, 8192, 0),
+    "Decode 32 × 256 on 32,768 shared": partial(decode, 32, 256, 32768),
     "Ragged and mixed": mixed,
 }
 

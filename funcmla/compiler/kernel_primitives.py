@@ -23,7 +23,7 @@ from funcmla.core.memo import PREFIX_BUFFER, memoised
 from funcmla.core.new_rows import restore_new_rows
 from funcmla.core.norm_rope import Projected
 from funcmla.core.paging import Gathered, key_count, key_start
-from funcmla.core.prefix_split import Cut, prefix_len, split_on_device
+from funcmla.core.prefix_split import Cut, split_on_device
 from funcmla.core.scoring import Keys, Query, Scoring
 from funcmla.core.slots import PackedTokens
 from funcmla.core.state import State, empty_state, rows_of
@@ -34,7 +34,7 @@ from funcmla.kernels import index_call
 from funcmla.kernels.arguments import Paged
 from funcmla.kernels.decode_call import Decode, Sparse
 from funcmla.kernels.portable import cache as cache_kernels
-from funcmla.kernels.portable import merge, prefill, prefix
+from funcmla.kernels.portable import merge, prefill
 from funcmla.kernels.portable import slots as slot_kernels
 from funcmla.kernels.prefill_call import Prefill
 from funcmla.kernels.runtime.launch import Launcher
@@ -103,11 +103,8 @@ class KernelPrimitives(Fallback):
 
     @or_in_pytorch
     def split_at_prefix(self, batch: Batch, cut: Cut) -> tuple[Batch, Batch]:
-        requests, claimed = kernel_arguments.requests(batch), prefix_len(batch)
-        assert claimed is not None
-
         def allocate() -> tuple[Tensor, tuple[Batch, Batch]]:
-            numbers = claimed.new_empty(4 + 2 * requests.size)
+            numbers = batch.block_table.new_empty(4 + 2 * len(request_window(batch)))
             return numbers, split_on_device(batch, numbers)
 
         # Kept, the batches let later layers replay. But a graph may outlive the batch's memo.
@@ -115,7 +112,7 @@ class KernelPrimitives(Fallback):
             numbers, batches = allocate()
         else:
             numbers, batches = memoised(batch, (PREFIX_BUFFER, cut, raw_stream(self.gpu)), allocate)
-        prefix.cut(self.launch, requests, claimed, cut, numbers)
+        replays.cut_prefix(self, batch, cut, numbers)
         return batches
 
     @or_in_pytorch
@@ -357,6 +354,9 @@ class KernelPrimitives(Fallback):
     def merge(self, states: tuple[State, ...], dtype: torch.dtype) -> State:
         if self._declines(_merge_obstacle(*states)):
             return super().merge(states, dtype)
+        replayable = self.gpu is not None and len(states) == 2
+        if replayable and (state := replays.merge(self, states[0], states[1], dtype)):
+            return tuple.__new__(State, state)
         merged, rest = states[0], [(out[None], lse[None]) for out, lse in states[1:]]
         for stack in (rest := rest or [(merged.out[None][:0], merged.lse[None][:0])]):
             rounded = dtype if stack is rest[-1] else torch.float32

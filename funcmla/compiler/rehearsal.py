@@ -159,12 +159,14 @@ def _batches(
         (full, [limits.seq_len, *full[1:]], widest),
     ):
         table = torch.empty(len(seq_lens), width, dtype=torch.int32, device="meta")
-        groups: list[Prefix] = []
         if prefixes:
-            seq_lens = [limits.seq_len] * len(seq_lens)
-            groups = [Prefix(range(len(seq_lens)), limits.seq_len)]
-            table = table.new_empty(len(seq_lens), widest)
-        yield host_batch(query_lens, seq_lens, table, shard=shard, prefixes=groups)
+            count, table = len(table), table.new_empty(len(table), widest)
+            # A group of all the requests, and one of every other, whose queries are copied.
+            for requests in (range(count), range(0, count, 2)):
+                given = query_lens, [limits.seq_len] * count, table
+                yield host_batch(*given, shard=shard, prefixes=[Prefix(requests, limits.seq_len)])
+        else:
+            yield host_batch(query_lens, seq_lens, table, shard=shard)
         starts, lengths = table.new_empty(len(table) + 1), table.new_empty(len(table))
         sizes = {"tokens": sum(query_lens), "max_query_len": longest}
         claimed = table.new_empty(()) if prefixes else None

@@ -1,6 +1,7 @@
 """Repeating, for a step's later layers, the launches that its batch has already made."""
 
 from collections.abc import Callable, Hashable, Iterable
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -16,10 +17,13 @@ from funcmla.core.call import Call
 from funcmla.core.memo import REPLAY, memo_of
 from funcmla.core.norm_rope import Projected
 from funcmla.core.paging import key_count, key_start
+from funcmla.core.prefix_split import Cut, prefix_len
 from funcmla.core.scoring import Keys, Scoring
 from funcmla.core.state import State
 from funcmla.core.weights import Weights
 from funcmla.kernels.arguments import Paged
+from funcmla.kernels.portable import merge as merge_kernels
+from funcmla.kernels.portable import prefix
 from funcmla.kernels.runtime import replay
 from funcmla.kernels.runtime.launch import Launcher
 
@@ -32,15 +36,18 @@ _NEW, _SEEN = object(), object()
 
 
 def _replay_for(
-    batch: Batch, key: Hashable, at_once: bool, prepare: Callable[..., T | None], *arguments: Any
+    memo: dict[Hashable, Any],
+    key: Hashable,
+    at_once: bool,
+    prepare: Callable[..., T | None],
+    *arguments: Any,
 ) -> T | None:
-    """Returns what `prepare(*arguments)` makes for a key, at the batch's second call with that key.
+    """Returns what `prepare(*arguments)` makes for a key, at the second call with that key.
 
     So a batch that is used once does not pay for it. `at_once` tries at the first call too, which
     succeeds if the kernels are loaded. The key begins with `REPLAY`, and holds whatever the
     launches depend on, apart from the batch and the replay's inputs.
     """
-    memo = memo_of(batch)
     found = memo.get(key, _NEW)
     if found is _NEW:
         found = memo[key] = (at_once and prepare(*arguments)) or _SEEN
@@ -74,7 +81,9 @@ def decode(
         mods is not NO_MODS and (mods.identity, call.batch.first_head),
         *map(replay.layout, captured),
     )
-    found = _replay_for(call.batch, key, False, _prepare_decode, ops, scoring, mods, call, dtype)
+    found = _replay_for(
+        memo_of(call.batch), key, False, _prepare_decode, ops, scoring, mods, call, dtype
+    )
     if found is None:
         return None
     scale = None if pointer is None else pointer.data_ptr()
@@ -155,7 +164,7 @@ def prefill(
         *map(replay.layout, prefill_inputs(mods, call, carry, state)),
     )
     arguments = ops, scoring, mods, call, carry, state
-    return _replay_for(call.batch, key, True, _prepare_prefill, *arguments)
+    return _replay_for(memo_of(call.batch), key, True, _prepare_prefill, *arguments)
 
 
 def prefill_inputs(mods: Mods, call: Call, carry: State | None, state: State) -> list[Tensor]:
@@ -210,7 +219,7 @@ def norm_rope(ops: "KernelPrimitives", cache: Cache, batch: Batch, new: Projecte
     layouts = [None if x is None else replay.layout(x) for x in tensors]
     key = REPLAY, ops, new.constants, cache.format, *layouts
     if (
-        found := _replay_for(batch, key, False, _prepare_norm_rope, ops, cache, batch, new)
+        found := _replay_for(memo_of(batch), key, False, _prepare_norm_rope, ops, cache, batch, new)
     ) is None:
         return False
     return found.run(number, *[None if x is None else x.data_ptr() for x in tensors]) is not None
@@ -230,6 +239,51 @@ def _prepare_norm_rope(
 
     inputs = paged.scale.number, paged.pages, paged.scale.pointer, *new[:-1]
     return replay.prepare(wrapper, inputs, _fixed(batch, cache), ops.gpu)
+
+
+def cut_prefix(ops: "KernelPrimitives", batch: Batch, cut: Cut, numbers: Tensor) -> None:
+    """Fills `numbers`, by a replay if there is one."""
+    claimed = prefix_len(batch)
+    assert claimed is not None
+
+    def wrapper(launch: Launcher, _: object = None) -> tuple[()]:
+        prefix.cut(launch, kernel_arguments.requests(batch), claimed, cut, numbers)
+        return ()
+
+    def prepare(gpu: int) -> replay.Replay | None:
+        return replay.prepare(wrapper, [numbers], [*ranges(batch)[:2], claimed], gpu)
+
+    found = None
+    if ops.gpu is not None:
+        found = _replay_for(memo_of(batch), (REPLAY, ops, cut), False, prepare, ops.gpu)
+    if found is None or found.run(numbers.data_ptr()) is None:
+        wrapper(ops.launch)
+
+
+@lru_cache(64)
+def _memo_for(*facts: Hashable) -> dict[Hashable, Any]:
+    """A merge has no batch, so those of the latest layouts are kept."""
+    return {}
+
+
+def merge(
+    ops: "KernelPrimitives", first: State, second: State, dtype: torch.dtype
+) -> tuple[Tensor, ...] | None:
+    """Returns the merged state by a replay, or None with nothing launched."""
+    parts = *first, *second
+
+    def prepare() -> replay.Replay | None:
+        assert ops.gpu is not None
+        stack = second.out[None], second.lse[None]
+
+        def wrapper(launch: Launcher, empty: replay.Allocator) -> tuple[Tensor, Tensor]:
+            return merge_kernels.merge(launch, ops.target, first, stack, dtype, empty)
+
+        return replay.prepare(wrapper, [*first, *stack], [], ops.gpu)
+
+    memo = _memo_for(ops, dtype, *map(replay.layout, parts))
+    found = _replay_for(memo, REPLAY, False, prepare)
+    return found and found.run(*map(Tensor.data_ptr, parts))
 
 
 def _with_any_scale(paged: Paged) -> Paged:

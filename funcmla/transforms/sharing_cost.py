@@ -104,4 +104,4 @@ def least_keys_on_device(shapes: Shapes, tokens: int, requests: int, capacity: i
     wide = tokens * shapes.heads > MOST_ROWS * requests
     if wide or saved < 0.2 * requests * apart or longest < 14 * idle:
         return None
-    return math.ceil((LAUNCHES + EACH_ELEMENT * elements - idle) * (requests - 1) / saved)
+    return int((LAUNCHES + EACH_ELEMENT * elements - idle) * (requests - 1) / saved)

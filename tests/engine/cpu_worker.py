@@ -10,6 +10,8 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 import funcmla as fm
 from funcmla.interop.vllm import concat_and_cache_mla, gather_and_maybe_dequant_cache
+from funcmla.transforms import sharing_cost
+from funcmla_vllm import prefix
 from tests.engine.sparse_models import record_index_keys
 
 
@@ -23,6 +25,8 @@ class Worker(CPUWorker):
         mend_interpreter()
         if os.environ.get("LOSE_A_KEY"):
             lose_a_key()
+        if os.environ.get("ALWAYS_SHARE"):  # no step that a CPU can run would be worth it
+            prefix.FEWEST_EAGER_KEYS, sharing_cost.LAUNCHES, sharing_cost.IDLE_LAUNCHES = 0, -1, -1
         super().__init__(*args, **kwargs)
 
     def _maybe_get_memory_pool_context(self, tag):

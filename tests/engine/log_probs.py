@@ -5,6 +5,7 @@ The reference is given the engine's own tokens, so a near tie cannot make the tw
 """
 
 import contextlib
+import gc
 import json
 import os
 import subprocess
@@ -72,13 +73,20 @@ def kernels_loaded():
     return len(getattr(sys.modules.get("funcmla.kernels.runtime.launch"), "_loaded", ()))
 
 
+def last_common_prefix():
+    kind = getattr(sys.modules.get("funcmla_vllm.metadata"), "MetadataBuilder", None)
+    found = [x.prefix_len for x in gc.get_objects() if type(x) is kind]
+    return max((int(length) for length in found if length is not None), default=0)
+
+
 def main(model, reference, backend, lengths, new, options):
+    copies = options.pop("copies", 1)  # of each prompt, in the second round
     llm = start_engine(Path(model), backend, disable_log_stats=False, **DEFAULTS | options)
     random, warm = Random(0), kernels_loaded()
     prompts = [random_tokens(random, length) for length in lengths]
     results = generate(llm, prompts, greedy(new, logprobs=5, prompt_logprobs=0))
     # Asking for a prompt's log-probs skips the prefix cache, so this round does not.
-    longer = [prompt + random_tokens(random, 9) for prompt in prompts]
+    longer = [prompt + random_tokens(random, 9) for prompt in prompts * copies]
     results += generate(llm, longer, greedy(new, logprobs=5))
     drafts, accepted = (
         sum(x.value for x in llm.get_metrics() if x.name.endswith(f"num_{kind}_tokens"))
@@ -86,6 +94,7 @@ def main(model, reference, backend, lengths, new, options):
     )
     report = errors(reference, results) | {
         "cached": sum(result.num_cached_tokens for result in results),
+        "shared": last_common_prefix(),
         "drafts": drafts,
         "accepted": accepted,
         "compiled late": kernels_loaded() - warm,

@@ -72,6 +72,12 @@ def test_the_prefill_backend_alone_equals_transformers(small_model, on_cpu):
     assert worst(report) < 1e-4 and report["cached"] > 0
 
 
+def test_decodes_on_a_shared_prompt_equal_transformers(small_model, on_cpu):
+    options = CHUNKED | {"max_num_seqs": 20, "max_num_batched_tokens": 512, "copies": 18}
+    report = measure(small_model, "FUNCMLA", [70], 4, options, on_cpu | {"ALWAYS_SHARE": "1"})
+    assert worst(report) < 1e-4 and report["shared"] == 64
+
+
 def test_a_lost_key_is_seen(small_model, on_cpu):
     assert run(small_model, on_cpu | {"LOSE_A_KEY": "1"})["prefill"]["mean"] > 1e-2
 

@@ -28,6 +28,9 @@ CHUNKED = {
     "enable_prefix_caching": True,
     "additional_config": {"funcmla": {"max_keys": 1024}},
 }
+# Many requests follow one long prompt.
+SHARED = {"enable_prefix_caching": True, "max_model_len": 65536, "max_num_seqs": 40, "copies": 37}
+SHARED |= {"max_num_batched_tokens": 8192, "kv_cache_memory_bytes": 2**28}
 FLOAT8_CACHE = {"kv_cache_dtype": "fp8"}
 DRAFTS = {"method": "ngram_gpu", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 FEATURES = {
@@ -37,6 +40,10 @@ FEATURES = {
     "float8 weights": EAGER,
     "drafts": EAGER | {"speculative_config": DRAFTS},
     "graphs": CHUNKED | DECODE_GRAPHS,
+    "shared prompt": SHARED | DECODE_GRAPHS,
+    "shared prompt with drafts": SHARED
+    | FLOAT8_CACHE
+    | {"speculative_config": DRAFTS | {"num_speculative_tokens": 1}},
     "compiler": CHUNKED,
     "all together": CHUNKED | FLOAT8_CACHE | {"speculative_config": DRAFTS},
 }
@@ -98,7 +105,16 @@ def reports(request, environment, tmp_path_factory):
         jobs["graphs", "prefill alone"] = model, None, FEATURES["graphs"] | PREFILL_ALONE
     with ThreadPoolExecutor(len(jobs) if os.cpu_count() >= 8 else 2) as pool:
         yield {
-            key: pool.submit(measure, saved, backend, LENGTHS, 32, options, environment, model)
+            key: pool.submit(
+                measure,
+                saved,
+                backend,
+                [9000] if "copies" in options else LENGTHS,
+                32,
+                options,
+                environment,
+                model,
+            )
             for key, (saved, backend, options) in jobs.items()
         }
 
@@ -116,6 +132,7 @@ def test_it_errs_no_more_than_vllms_own_backend(feature, reports):
     assert "funcmla is compiling" in ours["log"] and ours["compiled late"] == 0
     assert (ours["cached"] > 0) == FEATURES[feature]["enable_prefix_caching"]
     assert (ours["drafts"] > 0) == ("speculative_config" in FEATURES[feature])
+    assert ours["shared"] == (9000 // 64 * 64 if "copies" in FEATURES[feature] else 0)
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import importlib
 import json
 import math
 import random
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ import funcmla as fm
 from benchmarks import chart, sweep
 from benchmarks.__main__ import summarise
 from benchmarks.inputs import DEEPSEEK, Widths
+from benchmarks.prefixes import shared_decode
 from benchmarks.problems import BFLOAT16_CACHE, FLOAT8_PRODUCTS, decode, prefill, whole_call
 from benchmarks.results import Result, ratios, relative_error, wrong
 
@@ -127,6 +129,10 @@ SMALL = {
     "prompts": partial(prefill, heads=4, query_lens=[20, 45, 20]),
     "context": partial(prefill, heads=5, query_lens=[16, 3], key_lens=[9, 70], widths=NARROW),
     "chunked": partial(whole_call, heads=4, new=16, context=64, expand=True),
+    "shared": partial(shared_decode, heads=4, count=3, prefix=128, own=70),
+    "shared, weights": partial(
+        shared_decode, heads=4, count=3, prefix=64, own=5, with_weights=True
+    ),
 }
 
 
@@ -145,6 +151,7 @@ def test_each_kind_of_problem_has_the_right_answer(kind, device):
         "__main__",
         "sweep",
         "route",
+        "prefix_sweep",
         "host",
         "layer",
         "scaling",
@@ -176,7 +183,9 @@ def model_benchmark(monkeypatch, tmp_path, device):
     return module
 
 
-def test_the_model_benchmark_reports_both_models(model_benchmark, tmp_path, device, capsys):
+@pytest.mark.parametrize("flags", [[], ["--beams"]])
+def test_the_model_benchmark_reports_both_models(model_benchmark, tmp_path, device, capsys, flags):
+    sys.argv += flags
     model_benchmark.main()
     report = json.loads((tmp_path / "report.json").read_text())
     stock, patched = report["stock"], report["patched"]

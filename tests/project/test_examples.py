@@ -50,6 +50,7 @@ def test_serve_loop_shares_frees_and_reuses_pages(device, tolerance):
     assert prefills > requests
     assert ("CUDA graph" if device == "cuda" else "eagerly") in printed
     assert numbers("prefix hits: # pages", printed)[0] > 0
+    assert numbers("# steps named a shared prefix", printed)[0] > 0
     allocations, pool, free = numbers("# allocations from #, # free", printed)
     assert allocations > pool == free
     assert numbers("unchunked attention: #", printed)[0] < tolerance

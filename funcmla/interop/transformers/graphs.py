@@ -48,19 +48,25 @@ class _Captured(NamedTuple):
 class Graphs:
     """The graphs of one cache, and the tensors at fixed addresses that they read."""
 
-    def __init__(self, facts: Hashable, stream: torch.cuda.Stream, requests: int, width: int):
+    def __init__(
+        self, facts: Hashable, stream: torch.cuda.Stream, requests: int, width: int, shares: bool
+    ):
         self.facts, self.stream = facts, stream
         starts = torch.arange(requests + 1, dtype=torch.int32, device=stream.device)
-        self.seq_lens, table = starts.new_empty(requests), starts.new_zeros(requests, width)
-        self.batch = device_batch(starts, self.seq_lens, table, tokens=requests, max_query_len=1)
+        # The requests' lengths, and then that of the prefix which they all share.
+        self.lengths, table = starts.new_empty(requests + 1), starts.new_zeros(requests, width)
+        sizes: dict[str, Any] = {"tokens": requests, "max_query_len": 1}
+        prefix_len = self.lengths[-1] if shares else None
+        self.batch = device_batch(starts, self.lengths[:-1], table, **sizes, prefix_len=prefix_len)
+        self.shares = shares
         self._pages = np.empty(0, np.int32)
         self._captured: MutableMapping[nn.Module, _Captured] = weakref.WeakKeyDictionary()
         self._inputs: dict[Hashable, Tensor] = {}
         self._copied: dict[Hashable, Tensor] = {}
 
-    def begin(self, table: PageTable) -> None:
-        device = self.stream.device
-        self.seq_lens.copy_(upload(torch.from_numpy(table.lengths.astype(np.int32)), device))
+    def begin(self, table: PageTable, common: int) -> None:
+        device, lengths = self.stream.device, np.append(table.lengths, common).astype(np.int32)
+        self.lengths.copy_(upload(torch.from_numpy(lengths), device))
         if table.pages is not self._pages and not np.array_equal(table.pages, self._pages):
             width = table.pages.shape[1]
             self.batch.block_table[:, :width] = upload(torch.from_numpy(table.pages), device)
@@ -154,11 +160,12 @@ def graphs_for(
     requests, width = step.table.pages.shape
     width = max(1 << (width - 1).bit_length(), 64)
     facts = options, stream, requests, width, torch.is_inference_mode_enabled()
-    if (graphs := _graphs.get(history)) is None or graphs.facts != facts:
+    graphs, common = _graphs.get(history), step.table.common_keys()
+    if graphs is None or graphs.facts != facts or (common and not graphs.shares):
         if not is_alone():
             return None
-        graphs = _graphs[history] = Graphs(facts, stream, requests, width)
-    graphs.begin(step.table)
+        graphs = _graphs[history] = Graphs(facts, stream, requests, width, common > 0)
+    graphs.begin(step.table, common)
     return graphs
 
 

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from funcmla.core.batch import Batch, host_batch
+from funcmla.core.prefix_search import find_prefixes
 from funcmla.core.shard import Shard
 
 Mask = NDArray[np.bool_]
@@ -50,8 +51,18 @@ class PageTable:
         return int(self.real.shape[1])
 
     def batch(self, query_lens: Integers) -> Batch:
-        table = torch.from_numpy(self.pages)
-        return host_batch(query_lens.tolist(), self.lengths.tolist(), table, shard=self.shard)
+        given = query_lens.tolist(), self.lengths.tolist(), torch.from_numpy(self.pages)
+        firsts = self.pages[:, :1].ravel().tolist()
+        shares = len(set(firsts)) < len(firsts)  # as beams do; the search takes far longer
+        prefixes = find_prefixes(*given, self.page_size, shard=self.shard) if shares else []
+        return host_batch(*given, shard=self.shard, prefixes=prefixes)
+
+    def common_keys(self) -> int:
+        """How many of one rank's first keys two or more requests all hold in the same pages."""
+        if len(self.pages) < 2 or (self.pages[:, :1] != self.pages[:1, :1]).any():
+            return 0
+        same = (self.pages == self.pages[0]).all(0) & (self.pages[0] != NO_PAGE)
+        return int(np.logical_and.accumulate(same).sum()) * self.page_size
 
     def extended(self, real: Mask) -> "PageTable":
         """With pages for the new columns of `real`, whose earlier columns are this table's."""

@@ -177,9 +177,7 @@ def _find_start(requests, table, split, lane, probes, ROWS: tl.constexpr, KEYS: 
 
 @triton.jit
 def begin_walk(requests, table, split, lane, probes, ROWS: tl.constexpr, KEYS: tl.constexpr):
-    if requests.any_keys is None:
-        walk = _find_start(requests, table, split, lane, probes, ROWS, KEYS)
-    elif tl.load(requests.any_keys) != 0:
+    if requests.any_keys is None or tl.load(requests.any_keys) != 0:
         walk = _find_start(requests, table, split, lane, probes, ROWS, KEYS)
     else:
         clear_records(split, lane)

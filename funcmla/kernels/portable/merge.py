@@ -1,5 +1,6 @@
 """Merging states by their LSEs: with each other, or with sinks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -62,12 +63,17 @@ def add_sinks(
 
 
 def _for_each_row(
-    launch: Launcher, kernel: Any, arguments: dict[str, Any], like: Tensor, dtype: torch.dtype
+    launch: Launcher,
+    kernel: Any,
+    arguments: dict[str, Any],
+    like: Tensor,
+    dtype: torch.dtype,
+    empty: Callable[..., Tensor] = torch.empty,
 ) -> tuple[Tensor, Tensor]:
     """Returns the state that a kernel fills, whose `out` has the shape of `like`."""
     tokens, heads, value = like.shape
-    out = like.new_empty(like.shape, dtype=dtype)
-    lse = like.new_empty((tokens, heads), dtype=torch.float32)
+    out = empty(*like.shape, dtype=dtype, device=like.device)
+    lse = empty(tokens, heads, dtype=torch.float32, device=like.device)
     columns = min(padded(max(value, 1)), 512)
     rows = 2048 // columns
     results = {"out": view(out), "lse": lse, "rows": tokens * heads, "heads": heads}
@@ -85,6 +91,7 @@ def merge(
     first: tuple[Tensor, Tensor],
     rest: tuple[Tensor, Tensor],
     dtype: torch.dtype,
+    empty: Callable[..., Tensor] = torch.empty,
 ) -> tuple[Tensor, Tensor]:
     """Returns `first` merged with `rest`, which is one or more states stacked on a first axis.
 
@@ -100,7 +107,7 @@ def merge(
         "count": len(rest[0]),
         "EARLY": target.capability >= 90,
     }
-    return _for_each_row(launch, merge_states, arguments, first[0], dtype)
+    return _for_each_row(launch, merge_states, arguments, first[0], dtype, empty)
 
 
 def with_sinks(

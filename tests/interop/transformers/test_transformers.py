@@ -8,6 +8,8 @@ import transformers
 from transformers import DynamicCache
 
 from funcmla.interop.transformers import PagedCache
+from funcmla.transforms import sharing_cost
+from funcmla.transforms.prefix_route import SharedIfCheaper
 from tests.tiny_models import (
     KINDS,
     MASKS,
@@ -104,3 +106,23 @@ def test_a_multimodal_wrapper_has_its_text_model_patched(device):
     ids, mask = inputs("left", device)
     result = assert_same_tokens((stock, patched(stock)), ids, attention_mask=mask)
     assert isinstance(cache_of(result), PagedCache)
+
+
+@pytest.mark.parametrize("prompts", [1, 2])
+def test_beams_attend_to_their_prompt_once_and_samples_do_not(models, prompts, device, monkeypatch):
+    """Launches are made free, since no batch this small would be worth sharing."""
+    monkeypatch.setattr(sharing_cost, "LAUNCHES", -1.0)
+    monkeypatch.setattr(sharing_cost, "IDLE_LAUNCHES", -1.0)
+    used, least_keys = [], SharedIfCheaper.least_keys
+
+    def spy(self, call):
+        used.append(least_keys(self, call))
+        return used[-1]
+
+    monkeypatch.setattr(SharedIfCheaper, "least_keys", spy)
+    ids, stock = inputs("none", device)[0][:prompts], models[0]
+    models = stock, patched(stock, cuda_graphs=prompts == 1)
+    assert_same_tokens(models, ids, do_sample=True, num_return_sequences=3)
+    assert not used
+    assert_same_tokens(models, ids, num_beams=4, max_new_tokens=14)
+    assert used and None not in used
