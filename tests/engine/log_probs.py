@@ -74,6 +74,7 @@ def kernels_loaded():
 
 
 def last_common_prefix():
+    gc.unfreeze()  # vLLM has hidden all that it made at start-up
     kind = getattr(sys.modules.get("funcmla_vllm.metadata"), "MetadataBuilder", None)
     found = [x.prefix_len for x in gc.get_objects() if type(x) is kind]
     return max((int(length) for length in found if length is not None), default=0)

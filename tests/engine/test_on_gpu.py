@@ -42,6 +42,7 @@ FEATURES = {
     "graphs": CHUNKED | DECODE_GRAPHS,
     "shared prompt": SHARED | DECODE_GRAPHS,
     "shared prompt with drafts": SHARED
+    | DECODE_GRAPHS
     | FLOAT8_CACHE
     | {"speculative_config": DRAFTS | {"num_speculative_tokens": 1}},
     "compiler": CHUNKED,
