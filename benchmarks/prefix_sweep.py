@@ -58,8 +58,10 @@ def draw(random: Random) -> Drawn:
     return Drawn(heads, new, own, prefixes, random.random() < 0.2, new > 4 or random.random() < 0.5)
 
 
-def calls_of(drawn: Drawn, backend: str) -> dict[str, Callable[[], fm.State]]:
+def calls_of(drawn: Drawn, backend: str, table_keys: int = 0) -> dict[str, Callable[[], fm.State]]:
     layout, heads = lay_out(drawn.new, drawn.own, drawn.prefixes), drawn.heads
+    spare = max(table_keys // PAGE_SIZE - layout.table.shape[1], 0)
+    layout = layout._replace(table=torch.nn.functional.pad(layout.table, (0, spare)))
     pages = layout.pages.to(torch.float8_e4m3fn) if drawn.float8 else layout.pages
     cache, weights = fm.Cache(pages, latent_dim=512, rope_dim=64), None
     q = normal(sum(layout.query_lens), heads, 192 if drawn.with_weights else 576)
@@ -78,6 +80,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=200, choices=range(1, 10**4), metavar="N")
     parser.add_argument("--backend", default="auto", choices=["auto", "triton", "hopper"])
+    parser.add_argument("--table-keys", type=int, default=0, help="widen each table to this many")
     options = parser.parse_args()
     machine, random = command.start(), Random(options.seed)
     command.print_header("Problem", *(x for kind in KINDS for x in (f"{kind} µs", "Named ÷ not")))
@@ -85,7 +88,7 @@ def main() -> None:
     ratios: dict[str, dict[str, float]] = {kind: {} for kind in KINDS}
     for number in range(options.count):
         drawn = draw(random)
-        name, calls = f"{number}: {drawn}", calls_of(drawn, options.backend)
+        name, calls = f"{number}: {drawn}", calls_of(drawn, options.backend, options.table_keys)
         outs: list[Tensor] = [call().out for call in calls.values()]
         wrong += [name] * is_wrong(relative_error(out, outs[0].double()) for out in outs)
         times = report[name] = race(dict(calls))
@@ -98,6 +101,8 @@ def main() -> None:
     for kind, found in ratios.items():
         worst, mean = max(found, key=found.__getitem__), geometric_mean(found.values())
         print(f"{kind}, named ÷ not: geometric mean {mean:.2f}, worst {found[worst]:.2f} ({worst})")
+    added = max(times["device_batch, named"] - times["device_batch"] for times in report.values())
+    print(f"Naming added at most {added:.0f} µs to a device_batch")
     command.save(options.json, {"machine": machine, "problems": report})
     command.exit_if_wrong(wrong)
 

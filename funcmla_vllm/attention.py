@@ -82,8 +82,8 @@ class Attention(MLACommonImpl):
             q, kv_c_normed, k_pe, output = (x[:-padding] for x in (q, kv_c_normed, k_pe, output))
         rows = (kv_c_normed, k_pe.squeeze(1)) if cache.quantized else None
         out = output.view(tokens, self.num_heads, self.v_head_dim)
-        prefill = attn_metadata.settings.functions(self.scale).prefill
-        prefill(q, cache, batch, self.weights, out=out, rows=rows)
+        mla = attn_metadata.settings.functions(self.scale).mla
+        mla(q, cache, batch, self.weights, out=out, rows=rows)
 
     def reserve_workspace(self) -> None:
         """Allocates, in vLLM's profiling run, the most that a step can need."""
@@ -91,8 +91,8 @@ class Attention(MLACommonImpl):
         settings = settings_of(self.config, page_size, self.dcp_world_size > 1)
         if settings.group is not None:
             _connect(settings.group, like.device)
-        prefill, cache = settings.functions(self.scale).prefill, self._empty_cache(page_size)
-        size = fm.workspace_bound(prefill, cache, self.weights, settings.limits)
+        mla, cache = settings.functions(self.scale).mla, self._empty_cache(page_size)
+        size = fm.workspace_bound(mla, cache, self.weights, settings.limits)
         if is_known_release():
             # The caller is holding the keys and values of one of its own chunks.
             expanded = self.num_heads * (self.qk_nope_head_dim + self.v_head_dim) * like.itemsize
@@ -109,7 +109,7 @@ class Attention(MLACommonImpl):
         cache, limits = self._empty_cache(page_size), settings.limits
         options: dict[str, Any] = {"shard": settings.shard, "log": logger.info}
         q = like.new_empty(1, self.num_heads, self.qk_head_dim)
-        kernels = fm.warm_up(functions.prefill, q, cache, self.weights, limits, **options)
+        kernels = fm.warm_up(functions.mla, q, cache, self.weights, limits, **options)
         if like.is_cuda and not kernels:
             raise ValueError(support.refusal(support.NO_KERNELS))
         # Under DCP, vLLM decodes for every rank's heads.
@@ -119,7 +119,7 @@ class Attention(MLACommonImpl):
     def warm_up_sharing(self, settings: Settings, page_size: int) -> None:
         q = self.weights.uk.new_empty(1, self.num_heads, self.head_size)
         cache, limits = self._empty_cache(page_size), replace(settings.limits, prefixes=True)
-        fm.warm_up(settings.functions(self.scale).prefill, q, cache, None, limits, log=logger.info)
+        fm.warm_up(settings.functions(self.scale).mla, q, cache, None, limits, log=logger.info)
 
     def _cache(self, pages: Tensor, scale: Tensor) -> fm.Cache:
         # vLLM passes a scale with every cache, and applies it to float8 ones alone.

@@ -53,7 +53,8 @@ class MetadataBuilder(AttentionMetadataBuilder):
         self._init_reorder_batch_threshold(1, True, True)
         # Between drafts, vLLM advances the whole lengths in place, but not a rank's own.
         self.supports_draft_decode_metadata_update = not sharded
-        self.prefix_len: Tensor | None = None
+        self.prefix_len: Tensor | None = None  # if any step may look for a shared prefix
+        self.heads = 0
         # This is the first moment at which the page size is settled.
         self._prepare(layers, kv_cache_spec.block_size)
 
@@ -65,6 +66,7 @@ class MetadataBuilder(AttentionMetadataBuilder):
             alone = self.settings.group is None and not impl.is_sparse
             if alone and may_share(self.vllm_config, impl.num_heads):
                 impl.warm_up_sharing(self.settings, page_size)
+                self.heads = impl.num_heads
                 self.prefix_len = torch.zeros((), dtype=torch.int32, device=self.device)
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
@@ -103,7 +105,7 @@ class MetadataBuilder(AttentionMetadataBuilder):
 
     def _prefix(self, step: CommonAttentionMetadata) -> CommonPrefix | None:
         count, length = step.num_reqs, self.prefix_len
-        if length is None or not is_worth_looking(self.vllm_config, count, step.max_seq_len):
+        if length is None or not is_worth_looking(self.vllm_config, step, self.heads):
             return None
         table, page_size = step.block_table_tensor[:count], self.kv_cache_spec.block_size
         return CommonPrefix(table, step.seq_lens[:count], page_size, length)

@@ -19,7 +19,7 @@ class Options(NamedTuple):
 
 class Functions(NamedTuple):
     decode: Any  # over this rank's keys alone, as vLLM merges the ranks' states itself
-    prefill: Any
+    mla: Any  # for prompts, and for decodes that may share a prefix
 
 
 class Settings(NamedTuple):
@@ -36,8 +36,8 @@ class Settings(NamedTuple):
 def _functions(scale: float, max_keys: int, group: Any) -> Functions:
     """The layers share these, because a batch keeps its plans and launches for each function."""
     heads = "replicated" if group is None else "sharded"
-    prefill = fm.mla(scale, max_keys=max_keys, group=group, heads=heads)
-    return Functions(fm.jit(fm.attention(scale)), prefill)
+    mla = fm.mla(scale, max_keys=max_keys, group=group, heads=heads)
+    return Functions(fm.jit(fm.attention(scale)), mla)
 
 
 def settings_of(config: VllmConfig, page_size: int, sharded: bool) -> Settings:

@@ -27,6 +27,7 @@ def run_absorbed(
         content = content.masked_fill(batch.positions[:, None, None] < 0, 0)
     absorbed = Query(ops.project(content, weights.uk, call.dtype), q.rope)
     unrounded = dtype if carry is None else carry.out.dtype
+    # The latents are rounded even if the result stays wide: a float32 product is far slower.
     latent, lse = run(ops, call.absorbed(absorbed), None, call.dtype)
     out = ops.project(latent, weights.uv.mT, unrounded, call.out if carry is None else None)
     return ops.finish(State(out, lse), carry, dtype)

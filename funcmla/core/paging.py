@@ -50,7 +50,7 @@ def slots(batch: Batch, page_size: int) -> Int64[Tensor, " tokens"]:
     if traced_on_host(checks.instance("batch", batch, Batch)):
         return outside_the_graph(slots, batch, page_size)
     page_size = checks.integer("page_size", page_size, 1)
-    check_table(batch, page_size, 2**31 - 1, batch.shard.rank)
+    _check_table(batch, page_size, 2**31 - 1, batch.shard.rank)
     batch = on_this_stream(batch)
     table, (request, position) = batch.block_table, locate(batch)
     if not table.numel():
@@ -91,10 +91,10 @@ def check_fits(cache: Cache, batch: Batch, rank: int) -> None:
     pages, page_size, _ = cache.pages.shape
     key = FITS, pages, page_size, rank
     if key not in memo_of(batch):
-        memoised(batch, key, lambda: check_table(batch, page_size, pages, rank))
+        memoised(batch, key, lambda: _check_table(batch, page_size, pages, rank))
 
 
-def check_table(batch: Batch, page_size: int, pages: int, rank: int) -> None:
+def _check_table(batch: Batch, page_size: int, pages: int, rank: int) -> None:
     lengths, width = batch._lengths, batch.block_table.shape[1]
     if not isinstance(lengths, HostLengths):
         return

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from funcmla.core import checks
 from funcmla.core.batch import UNSHARDED, host_batch, on_host
-from funcmla.core.paging import check_table
 from funcmla.core.prefixes import Prefix, whole_pages
 from funcmla.core.shard import Shard
 
@@ -68,13 +67,14 @@ def find_prefixes(
             f"block_table is on {batch.block_table.device}, and reading it would wait for that "
             "device; pass the host's copy, or name the prefixes yourself"
         )
-    check_table(batch, page_size, 2**31 - 1, shard.rank)
     unit = whole_pages(page_size, shard)
     cached = (lengths.seq_lens - lengths.query_lens) // unit * unit * (lengths.query_lens > 0)
-    pages, table = cached // shard.world // page_size, batch.block_table.numpy()
+    pages = cached // shard.world // page_size
+    table = batch.block_table.numpy()[:, : pages.max(initial=0)]
     # In this order, the requests that share any prefix are next to each other.
     order = sorted(pages.nonzero()[0].tolist(), key=lambda i: table[i, : pages[i]].tobytes())
-    same = np.logical_and.accumulate(table[order[1:]] == table[order[:-1]], 1).sum(1)
+    differs = np.pad(np.diff(table[order], axis=0) != 0, ((0, 0), (0, 1)), constant_values=True)
+    same = differs.argmax(1)
     common = np.minimum(same * page_size * shard.world // unit * unit, cached[order[:-1]])
     common = np.minimum(common, cached[order[1:]])
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.lengths import Groups, HostLengths, Integers, ragged_indices
+from funcmla.core.lengths import Groups, HostLengths, Integers
 from funcmla.core.shard import Shard
 
 
@@ -67,10 +67,11 @@ def check_shared(lengths: HostLengths, table: Tensor, page_size: int, shard: Sha
     if lengths.groups is None or lengths.whole_seq_lens is not None:
         return
     (leader, length), unit = lengths.groups, whole_pages(page_size, shard)
-    rows, columns = ragged_indices(length // unit * (unit // shard.world // page_size))
-    entries = table.numpy()
-    if len(strays := np.flatnonzero(entries[rows, columns] != entries[leader[rows], columns])):
-        row, column = rows[strays[0]], columns[strays[0]]
+    pages = length // unit * (unit // shard.world // page_size)
+    entries = table.numpy()[:, : pages.max()]
+    strays = (entries != entries[leader]) & (np.arange(entries.shape[1]) < pages[:, None])
+    if strays.any():
+        row, column = np.argwhere(strays)[0]
         raise ValueError(
             f"prefixes puts request {row} in a group with request {leader[row]}, but "
             f"block_table[{row}, {column}] is page {entries[row, column]} and "

@@ -1,6 +1,7 @@
 """Trying decode context parallelism on one device."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import copy_context
@@ -16,6 +17,7 @@ from funcmla.core.batch import Batch, host_batch, on_host, viewed_like
 from funcmla.core.cache import Cache, stored, with_stored_rows
 from funcmla.core.groups import Group, Wait
 from funcmla.core.paging import bound_to, read_rows
+from funcmla.core.prefixes import Prefix, whole_pages
 from funcmla.core.shard import Shard
 from funcmla.core.torch_modes import is_in_torch_func
 
@@ -135,7 +137,7 @@ def shard_cache(
     """Each rank's cache and batch, from a whole cache and the `host_batch` that reads it.
 
     The shards are copies, bit for bit, with one new block table that serves all ranks. Each
-    rank's batch keeps any selection.
+    rank's batch keeps any selection and prefixes.
     """
     batch = bound_to(cache, batch)
     shards = [Shard(rank, world, interleave) for rank in range(checks.integer("world", world, 1))]
@@ -145,6 +147,12 @@ def shard_cache(
     needed = [-(-shards[0].local_len(n) // cache.page_size) for n in seq_lens]
     firsts = list(accumulate(needed, initial=0))
     table = [list(range(first, stop)) for first, stop in pairwise(firsts)]
+    unit, groups = whole_pages(cache.page_size, shards[0]), defaultdict(list)
+    for i, (leader, length) in enumerate(zip(*lengths.groups or ((), ()), strict=True)):
+        shared = length // unit * unit // world // cache.page_size
+        table[i][:shared] = table[leader][:shared]
+        groups[leader, length].append(i)
+    prefixes = [Prefix(requests, length) for (_, length), requests in groups.items()]
     sequences = read_rows(cache, batch, None).rows.split(seq_lens)
     pieces = []
     for shard in shards:
@@ -152,7 +160,7 @@ def shard_cache(
         for first, rows in zip(firsts, sequences, strict=False):
             held = shard.position(torch.arange(shard.local_len(len(rows)), device=rows.device))
             pages[first:].flatten(0, 1)[: len(held)] = rows[held]
-        own = host_batch(query_lens, seq_lens, table, shard=shard)
+        own = host_batch(query_lens, seq_lens, table, shard=shard, prefixes=prefixes)
         own_cache = with_stored_rows(cache, pages)
         pieces.append((own_cache, viewed_like(bound_to(own_cache, own), batch)))
     return pieces

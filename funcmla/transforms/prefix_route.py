@@ -11,7 +11,7 @@ from funcmla.core.call import Call
 from funcmla.core.expression import Expression
 from funcmla.core.memo import WORTH_SHARING, memoised
 from funcmla.core.paging import capacity
-from funcmla.core.prefix_split import names_prefixes, sharing
+from funcmla.core.prefix_split import Sharing, names_prefixes, sharing
 from funcmla.core.primitives import Primitives
 from funcmla.core.state import State
 from funcmla.transforms.absorb import Absorb
@@ -34,19 +34,17 @@ def _shapes(call: Call, heads: int) -> Shapes:
 class SharedIfCheaper(SharedPrefix):
     """It goes inside `absorb` and `dcp`, and so sees the heads and the keys that decode does."""
 
-    def least_keys(self, call: Call) -> int | None:
+    def shares_on_host(self, call: Call, found: Sharing) -> bool:
+        shapes, lengths = _shapes(call, call.out_shape[1]), on_host(call.batch)
+        assert lengths is not None
+        key = WORTH_SHARING, shapes, call.cache.page_size
+        return memoised(call.batch, key, lambda: absorbed_saving(shapes, lengths, found) > 0)
+
+    def least_on_device(self, call: Call) -> int | None:
         batch, shapes = call.batch, _shapes(call, call.out_shape[1])
-        if (lengths := on_host(batch)) is None:
-            sizes = token_count(batch), len(request_window(batch)), capacity(call.cache, batch)
-            return memoised(
-                batch, (WORTH_SHARING, shapes, sizes), lambda: least_keys_on_device(shapes, *sizes)
-            )
-        found, key = sharing(batch, call.cache.page_size), (shapes, call.cache.page_size)
-        assert found is not None
-        saving = memoised(
-            batch, (WORTH_SHARING, key), lambda: absorbed_saving(shapes, lengths, found)
-        )
-        return 0 if saving > 0 else None
+        sizes = token_count(batch), len(request_window(batch)), capacity(call.cache, batch)
+        key = WORTH_SHARING, shapes, sizes
+        return memoised(batch, key, lambda: least_keys_on_device(shapes, *sizes))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

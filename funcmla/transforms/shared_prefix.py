@@ -8,7 +8,7 @@ from funcmla.core.batch import idle, on_host, request_window, token_count
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.memo import PREFIX_SPLIT, memoised
-from funcmla.core.prefix_split import cut_for, names_prefixes, sharing, split_on_host
+from funcmla.core.prefix_split import Sharing, cut_for, names_prefixes, sharing, split_on_host
 from funcmla.core.primitives import Primitives
 from funcmla.core.state import State
 from funcmla.transforms.fold import NO_TOKENS, Fold, Task, check_joinable, fold
@@ -19,8 +19,11 @@ class SharedPrefix(Fold):
     shared: Expression
     own: Expression
 
-    def least_keys(self, call: Call) -> int | None:
-        """Returns how many keys must be saved for a prefix to be used, or None if it is not."""
+    def shares_on_host(self, call: Call, found: Sharing) -> bool:
+        return True
+
+    def least_on_device(self, call: Call) -> int | None:
+        """Returns `Cut.least`, or None to ignore a `device_batch`'s prefix."""
         return 0
 
     def tasks(self, call: Call) -> list[Task]:
@@ -28,9 +31,10 @@ class SharedPrefix(Fold):
         batch, page_size = call.batch, call.cache.page_size
         everything = slice(0, token_count(batch))
         if not on_host(batch):
-            return [Task(self.own, batch, everything), Task(self.shared, batch, NO_TOKENS)]
+            unused = [Task(self.shared, batch, NO_TOKENS)] * names_prefixes(batch)
+            return [Task(self.own, batch, everything), *unused]
         found = sharing(batch, page_size)
-        if found is None or self.least_keys(call) is None:
+        if found is None or not self.shares_on_host(call, found):
             return [Task(self.own, batch, everything), Task(self.shared, idle(batch), NO_TOKENS)]
         key = PREFIX_SPLIT, page_size
         own, joined, tokens = memoised(batch, key, lambda: split_on_host(batch, found))
@@ -47,7 +51,7 @@ class SharedPrefix(Fold):
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
         batch, everything = call.batch, slice(0, token_count(call.batch))
         splits = names_prefixes(batch) and everything.stop and request_window(batch)
-        if on_host(batch) or not splits or (least := self.least_keys(call)) is None:
+        if on_host(batch) or not splits or (least := self.least_on_device(call)) is None:
             return super().run(ops, call, carry, dtype)
         own, joined = ops.split_at_prefix(batch, cut_for(call.cache, batch, least))
         tasks = [Task(self.own, own, everything), Task(self.shared, joined, everything)]

@@ -26,6 +26,8 @@ SENDING = 1e-5  # each element of a row that `dcp` gathers for expansion
 LAUNCHES, EACH_ELEMENT = 28.0, 6e-6
 SCATTERED = 1.5  # multiplies both, if the groups are not all the tokens in order
 IDLE_LAUNCHES, EACH_IDLE_ELEMENT = 9.0, 2e-6  # the same, if the device finds nothing to share
+LONGEST_OVER_IDLE = 14  # a table's requests seldom fill it
+LEAST_SAVED = 0.2  # of a prefix's cost, for the device to look for one
 MOST_ROWS = 128  # of the mean request. Wider ones fill their tiles, and their states are large.
 
 
@@ -92,16 +94,15 @@ def least_keys_on_device(shapes: Shapes, tokens: int, requests: int, capacity: i
     """Returns how many keys a `device_batch` must save, or None if it should not even look.
 
     Looking takes launches even if nothing is shared. So the longest call that the table's width
-    allows must take ten times as long as those.
+    allows must take many times as long as those.
     """
     apart, together = shapes.each_key(np.array([-(-tokens // requests), tokens], float))
     elements, width = tokens * shapes.heads * shapes.latent, shapes.latent + shapes.rope
     idle = IDLE_LAUNCHES + EACH_IDLE_ELEMENT * elements
-    longest = (
-        requests * capacity * max(apart * shapes.world, READING * width / (1 + shapes.quantized))
-    )
+    reading = READING * width / (2 if shapes.quantized else 1)
+    longest = requests * capacity * max(apart * shapes.world, reading)
     saved = requests * apart - max(together, READING * width / shapes.world)
     wide = tokens * shapes.heads > MOST_ROWS * requests
-    if wide or saved < 0.2 * requests * apart or longest < 14 * idle:
+    if wide or saved < LEAST_SAVED * requests * apart or longest < LONGEST_OVER_IDLE * idle:
         return None
     return int((LAUNCHES + EACH_ELEMENT * elements - idle) * (requests - 1) / saved)

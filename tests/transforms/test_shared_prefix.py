@@ -54,9 +54,10 @@ def test_each_prefix_is_read_once_and_rounded_down_to_pages():
     assert shared.startswith(f"7 tokens on {64 + 32} keys")
 
 
-def test_without_prefixes_it_is_its_own_side():
-    inputs = replace(MIXED, prefixes=()).inputs()
-    once = fm.shared_prefix(ATTEND, fm.absorb(ATTEND))
+@pytest.mark.parametrize("on_device", [False, True])
+def test_without_prefixes_it_is_its_own_side(on_device):
+    inputs = replace(MIXED, prefixes=()).inputs(on_device=on_device)
+    once = fm.shared_prefix(fm.chunked(ATTEND, 64), fm.absorb(ATTEND))
     assert attended(once, *inputs) == attended(fm.absorb(ATTEND), *inputs)
     assert all(map(torch.equal, once(*inputs), fm.absorb(ATTEND)(*inputs)))
 
@@ -247,7 +248,7 @@ META_TABLE = ints([0]).to("meta")
         (TypeError, "own must be an attention function", lambda: fm.shared_prefix(ATTEND, 3)),
         (ValueError, "prefixes and a selection", with_a_selection),
         (TypeError, "host's copy", lambda: fm.find_prefixes([1], [1], META_TABLE, 16)),
-        (ValueError, "needs 3 pages", lambda: fm.find_prefixes([1], [40], [[0, 1]], 16)),
+        (ValueError, "page_size", lambda: fm.find_prefixes([1], [40], [[0, 1]], 0)),
         (
             TypeError,
             "prefixes must be a bool",
@@ -322,3 +323,11 @@ def test_ranks_that_name_different_prefixes_are_told():
             checked(*case.inputs(shard=fm.Shard(group.rank(), 2)))
 
     simulate_ranks(2, one_rank)
+
+
+def test_the_shards_of_a_cache_keep_its_prefixes():
+    q, cache, batch, weights = MIXED.inputs()
+    shards = fm.testing.shard_cache(cache, batch, world=2)
+    assert attended(ONCE, q, *shards[1], weights)[1].startswith(f"7 tokens on {32 + 16} keys")
+    for state in simulate_ranks(2, lambda g: fm.dcp(ONCE, g)(q, *shards[g.rank()], weights)):
+        assert_equal_states(state, ATTEND(q, cache, batch, weights))

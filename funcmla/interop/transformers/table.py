@@ -15,6 +15,7 @@ Mask = NDArray[np.bool_]
 Integers = NDArray[np.int64]
 
 NO_PAGE = -1
+FEWEST_PAIRS = 2**17  # of a query and a key, below which no shared prefix repays the search for it
 
 
 class Copies(NamedTuple):
@@ -54,12 +55,13 @@ class PageTable:
         given = query_lens.tolist(), self.lengths.tolist(), torch.from_numpy(self.pages)
         firsts = self.pages[:, :1].ravel().tolist()
         shares = len(set(firsts)) < len(firsts)  # as beams do; the search takes far longer
+        shares = shares and int(query_lens @ self.lengths) >= FEWEST_PAIRS
         prefixes = find_prefixes(*given, self.page_size, shard=self.shard) if shares else []
         return host_batch(*given, shard=self.shard, prefixes=prefixes)
 
     def common_keys(self) -> int:
-        """How many of one rank's first keys two or more requests all hold in the same pages."""
-        if len(self.pages) < 2 or (self.pages[:, :1] != self.pages[:1, :1]).any():
+        """How many first keys all the requests share on one rank, if a decode could gain."""
+        if len(self.pages) < 2 or self.lengths.sum() < FEWEST_PAIRS:
             return 0
         same = (self.pages == self.pages[0]).all(0) & (self.pages[0] != NO_PAGE)
         return int(np.logical_and.accumulate(same).sum()) * self.page_size

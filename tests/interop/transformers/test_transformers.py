@@ -7,9 +7,9 @@ pytest.importorskip("transformers")
 import transformers
 from transformers import DynamicCache
 
-from funcmla.interop.transformers import PagedCache
+from funcmla.interop.transformers import PagedCache, table
+from funcmla.transforms import fold as folding
 from funcmla.transforms import sharing_cost
-from funcmla.transforms.prefix_route import SharedIfCheaper
 from tests.tiny_models import (
     KINDS,
     MASKS,
@@ -113,16 +113,19 @@ def test_beams_attend_to_their_prompt_once_and_samples_do_not(models, prompts, d
     """Launches are made free, since no batch this small would be worth sharing."""
     monkeypatch.setattr(sharing_cost, "LAUNCHES", -1.0)
     monkeypatch.setattr(sharing_cost, "IDLE_LAUNCHES", -1.0)
-    used, least_keys = [], SharedIfCheaper.least_keys
+    monkeypatch.setattr(table, "FEWEST_PAIRS", 0)
+    tasks, fold = [], folding.fold
 
-    def spy(self, call):
-        used.append(least_keys(self, call))
-        return used[-1]
+    def spy(ops, call, planned, *rest):
+        if call.weights is None:  # decode has two tasks only if it uses a prefix
+            tasks.append(sum(not task.takes(folding.NO_TOKENS) for task in planned))
+        return fold(ops, call, planned, *rest)
 
-    monkeypatch.setattr(SharedIfCheaper, "least_keys", spy)
+    for module in ("fold", "shared_prefix"):
+        monkeypatch.setattr(f"funcmla.transforms.{module}.fold", spy)
     ids, stock = inputs("none", device)[0][:prompts], models[0]
     models = stock, patched(stock, cuda_graphs=prompts == 1)
     assert_same_tokens(models, ids, do_sample=True, num_return_sequences=3)
-    assert not used
+    assert 2 not in tasks
     assert_same_tokens(models, ids, num_beams=4, max_new_tokens=14)
-    assert used and None not in used
+    assert 2 in tasks
