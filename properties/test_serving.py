@@ -84,12 +84,12 @@ class Server(RuleBasedStateMachine):
             while len(request.pages) * self.size < len(request.rows):
                 request.pages.append(self.free.pop())
         sequences = [request.rows for request in self.requests]
-        batch = fm.host_batch(
-            query_lens, list(map(len, sequences)), [r.pages for r in self.requests]
-        )
+        given = query_lens, list(map(len, sequences)), [r.pages for r in self.requests]
+        batch = fm.host_batch(*given, prefixes=fm.find_prefixes(*given, self.size))
         rows = torch.cat(values.sequences)
         self.cache = fm.append(self.cache, batch, rows, donate=True, backend=setting.backend)
-        state = self.mla(values.q, self.cache, batch, self.weights)
+        f = self.mla if self.steps % 2 else fm.shared_prefix(self.mla)
+        state = setting.compiled(f)(values.q, self.cache, batch, self.weights)
         assert_equal_states(state, new.expected((values.q, sequences, self.weights)))
 
 

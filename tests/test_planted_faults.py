@@ -16,6 +16,7 @@ from properties import (
     test_merge,
     test_packed,
     test_plans,
+    test_prefixes,
     test_selection,
     test_shards,
     test_transforms,
@@ -37,6 +38,7 @@ DCP, CHUNKED_DCP = (
     test_dcp.test_dcp_equals_one_rank,
     test_dcp.test_chunked_dcp_equals_one_rank_unchunked,
 )
+SHARED = test_prefixes.test_a_shared_prefix_equals_the_definition
 PRESET = test_dcp.test_the_preset_with_a_group_equals_one_rank
 
 # name: (where, right, wrong, the law that must notice)
@@ -52,6 +54,18 @@ FAULTS = {
         "math.lcm(page_size, world * interleave)",
         "world * interleave",
         PLAN,
+    ),
+    "a prefix that covers a request's new tokens": (
+        "core.prefixes:checked_groups",
+        "seq_lens[members] - query_lens[members]",
+        "seq_lens[members]",
+        SHARED,
+    ),
+    "a group's queries placed inside its prefix": (
+        "core.prefix_split:split_on_host",
+        "stop + counts",
+        "np.maximum(stop, counts)",
+        SHARED,
     ),
     "a span one key short": (
         "core.plan:plan_chunks",

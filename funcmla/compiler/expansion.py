@@ -6,11 +6,20 @@ from torch import Tensor
 
 from funcmla.core.weights import Weights
 
+# From so many keys × heads, cuBLAS is mostly 2 to 4% faster with a product for each head.
+BATCHED_FROM = 2**19
+
 
 def expanded(
     latent: Float[Tensor, "keys latent"], weights: Weights
 ) -> Float[Tensor, "keys heads*(nope+value)"]:
-    return torch.mm(latent, _joined(weights))
+    matrix, keys, heads = _joined(weights), latent.shape[0], weights.uk.shape[0]
+    if keys * heads < BATCHED_FROM:
+        return torch.mm(latent, matrix)
+    each = matrix.unflatten(1, (heads, -1)).transpose(0, 1)
+    both = latent.new_empty(keys, heads, each.shape[2])
+    torch.bmm(latent.expand(heads, -1, -1), each, out=both.transpose(0, 1))
+    return both.flatten(1)
 
 
 def content_and_value(both: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:

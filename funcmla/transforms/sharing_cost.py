@@ -23,10 +23,11 @@ NARROW_TILES = ((16, 0.55), (32, 0.75))
 SENDING = 1e-5  # each element of a row that `dcp` gathers for expansion
 
 # What sharing adds: its launches, and for each element of the result, its float32 states.
-LAUNCHES, EACH_ELEMENT = 28.0, 6e-6
+# The launches take 15 to 40, and a wrong guess should cost a gain rather than cause a loss.
+LAUNCHES, EACH_ELEMENT = 36.0, 6e-6
 SCATTERED = 1.5  # multiplies both, if the groups are not all the tokens in order
 IDLE_LAUNCHES, EACH_IDLE_ELEMENT = 9.0, 2e-6  # the same, if the device finds nothing to share
-LONGEST_OVER_IDLE = 14  # a table's requests seldom fill it
+LONGEST_OVER_IDLE = 16  # a table's requests seldom fill it
 LEAST_SAVED = 0.2  # of a prefix's cost, for the device to look for one
 MOST_ROWS = 128  # of the mean request. Wider ones fill their tiles, and their states are large.
 

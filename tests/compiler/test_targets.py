@@ -108,6 +108,17 @@ def test_every_portable_write_of_a_sparse_layers_packed_rows_compiles(name):
     assert [cost.spilled_bytes for cost in build(launches, TARGETS[name])] == [0, 0]
 
 
+@pytest.mark.parametrize("name", [x if x == "gfx942" else thorough(x) for x in TARGETS])
+def test_every_portable_kernel_of_a_prefix_on_the_device_compiles(name):
+    starts, table = meta(33, dtype=torch.int32), meta(32, 64, dtype=torch.int32)
+    sizes = {"tokens": 32, "max_query_len": 1}
+    batch = fm.device_batch(starts, starts[1:], table, **sizes, prefix_len=starts[0])
+    once = fm.jit(fm.shared_prefix(fm.attention(0.1)), backend="triton")
+    costs = once.lower(meta(32, 16, 576), mixed_batch()[1], batch).compile(name).kernels
+    assert costs[0].kernel == "portable.cut_prefix"
+    assert name not in MUST_NOT_SPILL or not any(cost.spills_in_loop for cost in costs)
+
+
 def test_the_hopper_kernels_compile_and_do_not_spill_in_their_loops():
     compiled = fm.mla(0.1).lower(*mixed_batch()).compile(target="sm_90")
     hopper = [

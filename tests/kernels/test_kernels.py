@@ -131,3 +131,14 @@ def test_narrow_16_bit_rows_aligned_or_not(kernels, device, widths):
         fm.route(fm.absorb(attend), attend, rule=lambda new, _: new == 1), backend=kernels
     )
     assert_equal_states(routed(*case.inputs(values=values)), case.expected(values))
+
+
+@pytest.mark.parametrize("adjacent", [True, False])
+def test_a_large_expansion_takes_a_product_for_each_head(adjacent, kernels, device, monkeypatch):
+    monkeypatch.setattr("funcmla.compiler.expansion.BATCHED_FROM", 0)
+    case = Case((5, 20), (70, 40), heads=3, page_size=64)
+    values = case.values(torch.bfloat16, device)
+    q, cache, batch, weights = case.inputs(values=values)
+    weights = weights if adjacent else fm.Weights(weights.uk.clone(), weights.uv.clone())
+    state = fm.jit(fm.attention(case.scale), backend=kernels)(q, cache, batch, weights)
+    assert_equal_states(state, case.expected(values))
