@@ -36,6 +36,8 @@ def labelled(results: Mapping[str, Result], backends: list[str]) -> dict[str, fl
     """Each bar's ratio. A float8 row has a second bar, for float8 products."""
     found = {}
     for row, ratio in ratios(results, backends).items():
+        if row[0] == "X":  # they do less work than the peers, and would dwarf the other bars
+            continue
         found[f"{ROWS[row][0]} ({row})"] = ratio
         if FLOAT8_PRODUCTS in (times := results[row].times):
             gain = times[backends[0]] / times[FLOAT8_PRODUCTS]

@@ -75,14 +75,18 @@ def decode(
 
 
 def prefill(backend: str, device: torch.device) -> list[Tensor]:
-    """A chunked prompt, and then few queries on long keys, which are split."""
+    """A chunked prompt, and then few queries on long keys, which are split.
+
+    The last has more blocks than Hopper has cores, so its programs draw them from a counter.
+    """
     results = []
-    for query_lens, seq_lens, max_keys in (
-        ((150, 3), (300, 40), 192),
-        ((9,), (3000,), 4096),
-        ((9, 20), (3000, 200), 4096),
+    for query_lens, seq_lens, max_keys, heads in (
+        ((150, 3), (300, 40), 192, 1),
+        ((9,), (3000,), 4096, 1),
+        ((9, 20), (3000, 200), 4096, 1),
+        ((3,), (20,), 4096, 150),
     ):
-        case = Case(query_lens, seq_lens, heads=1, page_size=64)
+        case = Case(query_lens, seq_lens, heads, page_size=64)
         attend = fm.jit(fm.chunked(fm.attention(case.scale), max_keys), backend=backend)
         results += comparable(attend(*_inputs(case, device)))
     return results

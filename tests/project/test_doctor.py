@@ -83,28 +83,39 @@ def test_one_wrong_row_or_integer_or_nan_is_an_error():
 
 
 @pytest.mark.kernels
-def test_the_checks_pass_and_launch_every_kernel(monkeypatch):
-    from funcmla.compiler import backends
-    from funcmla.kernels.runtime import launch
-
-    launched, run, device = set(), launch.run, machine.device()
-
-    def noting(started, **options):
-        launched.update([started.name] if all(started.grid) else [])
-        run(started, **options)
-
-    monkeypatch.setattr(launch, "run", noting)
-    monkeypatch.setattr(backends, "_for_device", backends._for_device.__wrapped__)
+def test_the_checks_pass():
+    device = machine.device()
     for backend in machine.kernel_backends():
         for name, check in CHECKS.items():
             assert error(check(backend, device), check("torch", device)) < MOST_ERROR, name
+
+
+@pytest.mark.kernels
+def test_the_checks_launch_every_kernel_of_a_hopper_gpu(monkeypatch):
+    """The launches are only noted, so no GPU is needed, and no replay hides one."""
+    from funcmla.compiler import backends
+    from funcmla.compiler.kernel_primitives import KernelPrimitives
+    from funcmla.kernels.targets import TARGETS
+
+    launched = set()
+
+    def noting(backend, device):
+        def note(launch):
+            launched.update([launch.name] if all(launch.grid) else [])
+
+        return KernelPrimitives(backend, TARGETS["sm_90"], note)
+
+    monkeypatch.setattr(backends, "_for_device", noting)
+    for backend in ("triton", "hopper"):
+        for check in CHECKS.values():
+            check(backend, torch.device("cpu"))
 
     # A kernel is a jitted function that the host passes on as a value.
     folder = Path(fm.__file__).parent / "kernels"
     source = "".join(path.read_text() for path in folder.rglob("*.py"))
     kernels = {
         f"{family}.{name}"
-        for family in ["portable", *{"hopper"} & {*machine.kernel_backends()}]
+        for family in ("portable", "hopper")
         for path in (folder / family).glob("*.py")
         for name in re.findall(r"\.jit.*\ndef ([a-z]\w+)", path.read_text())
         if re.search(rf"(Launch\(|tiled\(|launch, |kernel = .*)\s*\b{name}\b(?!\()", source)

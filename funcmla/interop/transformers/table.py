@@ -15,7 +15,9 @@ Mask = NDArray[np.bool_]
 Integers = NDArray[np.int64]
 
 NO_PAGE = -1
-FEWEST_PAIRS = 2**17  # of a query and a key, below which no shared prefix repays the search for it
+# Of a query and a key, for a shared prefix to be named. Using one takes more of the host's time,
+# which is what a step without CUDA graphs waits for until it is very large.
+FEWEST_PAIRS, FEWEST_PAIRS_IN_GRAPHS = 2**23, 2**18
 
 
 class Copies(NamedTuple):
@@ -61,7 +63,7 @@ class PageTable:
 
     def common_keys(self) -> int:
         """How many first keys all the requests share on one rank, if a decode could gain."""
-        if len(self.pages) < 2 or self.lengths.sum() < FEWEST_PAIRS:
+        if len(self.pages) < 2 or self.lengths.sum() < FEWEST_PAIRS_IN_GRAPHS:
             return 0
         same = (self.pages == self.pages[0]).all(0) & (self.pages[0] != NO_PAGE)
         return int(np.logical_and.accumulate(same).sum()) * self.page_size

@@ -114,6 +114,7 @@ def test_beams_attend_to_their_prompt_once_and_samples_do_not(models, prompts, d
     monkeypatch.setattr(sharing_cost, "LAUNCHES", -1.0)
     monkeypatch.setattr(sharing_cost, "IDLE_LAUNCHES", -1.0)
     monkeypatch.setattr(table, "FEWEST_PAIRS", 0)
+    monkeypatch.setattr(table, "FEWEST_PAIRS_IN_GRAPHS", 0)
     tasks, fold = [], folding.fold
 
     def spy(ops, call, planned, *rest):
