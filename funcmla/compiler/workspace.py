@@ -146,12 +146,8 @@ def _expanded(options: _Options, cache: Cache, weights: Weights, limits: Limits,
 
 def _sharing(options: _Options, cache: Cache, weights: Weights, limits: Limits) -> int:
     """Returns the most that using a prefix adds to either form."""
-    (heads, nope, latent), size, world = (
-        weights.uk.shape,
-        weights.uk.itemsize,
-        max(options.world, 1),
-    )
-    rows = limits.tokens * heads
+    (heads, nope, latent), size = weights.uk.shape, weights.uk.itemsize
+    rows, world = limits.tokens * heads, max(options.world, 1)
     # Inside `absorb`: the queries' copy, and the own, copied, shared and merged float32 states.
     absorbed = min(rows * world if options.sharded_heads else rows, MOST_ROWS * limits.requests)
     absorbed *= (latent + cache.rope_dim) * size + 4 * (latent + 1) * FLOAT32

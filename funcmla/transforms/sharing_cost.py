@@ -50,6 +50,14 @@ class Shapes(NamedTuple):
         cost: Floats = blocks * (BLOCK * (self.latent + self.rope) / self.world)
         return cost
 
+    def each_shared_key(self, tokens: Floats) -> Floats:
+        """The same for a group, which is the first to read its keys, and so waits for memory."""
+        reading = READING * (self.latent + self.rope) / self.world
+        return np.maximum(self.each_key(tokens), reading)
+
+    def too_wide(self, tokens: int, requests: int) -> bool:
+        return tokens * self.heads > MOST_ROWS * requests
+
 
 def _overhead(lengths: HostLengths, found: Sharing, elements: int) -> float:
     in_order = found.query_lens.sum() == lengths.tokens and (np.diff(found.members) > 0).all()
@@ -58,13 +66,10 @@ def _overhead(lengths: HostLengths, found: Sharing, elements: int) -> float:
 
 def absorbed_saving(shapes: Shapes, lengths: HostLengths, found: Sharing) -> float:
     """Returns the time that `shared_prefix` saves inside `absorb`, which may be negative."""
-    if lengths.tokens * shapes.heads > MOST_ROWS * lengths.active:
+    if shapes.too_wide(lengths.tokens, lengths.active):
         return -math.inf
     apart = shapes.each_key(lengths.query_lens[found.members].astype(float)) @ found.keys
-    # A group of one block reads its keys from memory, and so is no faster than that.
-    reading = READING * (shapes.latent + shapes.rope) / shapes.world
-    each_key = np.maximum(shapes.each_key(found.query_lens.astype(float)), reading)
-    together = each_key @ found.keys[found.firsts]
+    together = shapes.each_shared_key(found.query_lens.astype(float)) @ found.keys[found.firsts]
     return float(apart - together) - _overhead(lengths, found, shapes.heads * shapes.latent)
 
 
@@ -97,13 +102,13 @@ def least_keys_on_device(shapes: Shapes, tokens: int, requests: int, capacity: i
     Looking takes launches even if nothing is shared. So the longest call that the table's width
     allows must take many times as long as those.
     """
-    apart, together = shapes.each_key(np.array([-(-tokens // requests), tokens], float))
+    apart = shapes.each_key(np.array(-(-tokens // requests), float)).item()
     elements, width = tokens * shapes.heads * shapes.latent, shapes.latent + shapes.rope
     idle = IDLE_LAUNCHES + EACH_IDLE_ELEMENT * elements
     reading = READING * width / (2 if shapes.quantized else 1)
     longest = requests * capacity * max(apart * shapes.world, reading)
-    saved = requests * apart - max(together, READING * width / shapes.world)
-    wide = tokens * shapes.heads > MOST_ROWS * requests
-    if wide or saved < LEAST_SAVED * requests * apart or longest < LONGEST_OVER_IDLE * idle:
+    saved = requests * apart - shapes.each_shared_key(np.array(tokens, float)).item()
+    gains_little = shapes.too_wide(tokens, requests) or saved < LEAST_SAVED * requests * apart
+    if gains_little or longest < LONGEST_OVER_IDLE * idle:
         return None
     return int((LAUNCHES + EACH_ELEMENT * elements - idle) * (requests - 1) / saved)

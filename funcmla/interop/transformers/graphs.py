@@ -16,6 +16,7 @@ from funcmla.compiler.backends import choose
 from funcmla.core.batch import device_batch
 from funcmla.core.cache import Cache
 from funcmla.core.lengths import upload
+from funcmla.core.prefix_split import names_prefixes
 from funcmla.interop.transformers.attention import Forward
 from funcmla.interop.transformers.cache import PagedCache
 from funcmla.interop.transformers.capture import capture, is_alone, note_thread
@@ -58,7 +59,6 @@ class Graphs:
         sizes: dict[str, Any] = {"tokens": requests, "max_query_len": 1}
         prefix_len = self.lengths[-1] if shares else None
         self.batch = device_batch(starts, self.lengths[:-1], table, **sizes, prefix_len=prefix_len)
-        self.shares = shares
         self._pages = np.empty(0, np.int32)
         self._captured: MutableMapping[nn.Module, _Captured] = weakref.WeakKeyDictionary()
         self._inputs: dict[Hashable, Tensor] = {}
@@ -161,7 +161,7 @@ def graphs_for(
     width = max(1 << (width - 1).bit_length(), 64)
     facts = options, stream, requests, width, torch.is_inference_mode_enabled()
     graphs, common = _graphs.get(history), step.table.common_keys()
-    if graphs is None or graphs.facts != facts or (common and not graphs.shares):
+    if graphs is None or graphs.facts != facts or (common and not names_prefixes(graphs.batch)):
         if not is_alone():
             return None
         graphs = _graphs[history] = Graphs(facts, stream, requests, width, common > 0)
