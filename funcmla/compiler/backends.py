@@ -3,11 +3,12 @@
 import sys
 import warnings
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from funcmla.compiler.invariance import in_pytorch
 from funcmla.compiler.mods.portability import warn_of_uncompilable
 from funcmla.core import checks
 from funcmla.core.call import Call, checked_call
@@ -24,6 +25,19 @@ if TYPE_CHECKING:
 BACKENDS = ("auto", "torch", "triton", "hopper")
 
 
+class Promises(NamedTuple):
+    """`jit`'s options about bits and precision, which hold for all the work inside it."""
+
+    products: str | None = None
+    invariant: bool = False
+
+    def added_to(self, outer: "Promises") -> "Promises":
+        return Promises(self.products or outer.products, self.invariant or outer.invariant)
+
+
+NO_PROMISES = Promises()
+
+
 class Chosen(Primitives):
     """An interpreter that a backend's name led to.
 
@@ -31,13 +45,13 @@ class Chosen(Primitives):
     gradient. So each of its calls keeps the name, and chooses the interpreter again.
     """
 
-    products: str | None = None
+    promises = NO_PROMISES
 
     def using(self, backend: str, *tensors: Any) -> "Chosen":
-        return choose(backend, *tensors).allowing(self.products)
+        return choose(backend, *tensors).keeping(self.promises)
 
-    def allowing(self, products: str | None) -> "Chosen":
-        """Returns the interpreter that may also use `jit`'s `products`, if it has a use for it."""
+    def keeping(self, promises: Promises) -> "Chosen":
+        """Returns the interpreter that keeps these promises too, or raises if none can."""
         return self
 
     def shortcut(self, scoring: Scoring, call: Call, q: Any, state: State) -> "Shortcut | None":
@@ -65,6 +79,11 @@ class InTorch(Chosen):
 
     def __init__(self, backend: str, reason: str) -> None:
         self.backend, self.reason = backend, reason
+
+    def keeping(self, promises: Promises) -> Chosen:
+        if promises.invariant:
+            raise in_pytorch(self.reason)
+        return self
 
 
 class WithoutGpu(InTorch):

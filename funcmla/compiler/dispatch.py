@@ -43,7 +43,8 @@ def attend(
         on_hopper = name.startswith("hopper.")
         if on_hopper and (backend == "triton" or target.name != "sm_90"):
             continue
-        required = backend == "hopper" or not on_hopper
+        # Giving a kernel up would change the bits of later invariant calls.
+        required = backend == "hopper" or not on_hopper or getattr(work, "invariant", False)
         attempt = (name,) if work.mods is PLAIN_ATTENTION else (name, work.mods)
         module = _load(name, required)
         refusal = module.refusal(work) if module else _FAILED

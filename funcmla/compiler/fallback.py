@@ -56,7 +56,8 @@ def or_in_pytorch(step: Step) -> Step:
         try:
             return step(ops, *arguments)
         except CompileError as error:
-            if ops.backend != "auto" or _has_device_function(arguments[0]):
+            required = ops.backend != "auto" or ops.promises.invariant
+            if required or _has_device_function(arguments[0]):
                 raise
             instead = "PyTorch, which is slower, runs each step that fails in this way"
             warn_once(error.cause, f"{error} ({error.cause}). {instead}.")

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from funcmla.compiler.backends import check_backend, check_products, within
+from funcmla.compiler.backends import Promises, check_backend, check_products, within
+from funcmla.compiler.invariance import check_invariant
 from funcmla.compiler.lowered import Lowered
 from funcmla.compiler.recorder import lower
+from funcmla.core import checks
 from funcmla.core.batch import Batch
 from funcmla.core.cache import Cache
 from funcmla.core.call import Call, Queries, checked_call
@@ -23,6 +25,7 @@ class Jit(Expression):
     f: Expression
     backend: str
     products: str | None = None
+    invariant: bool = False
 
     chooses_interpreter = True
 
@@ -58,19 +61,33 @@ class Jit(Expression):
 
     def _interpreter(self, ops: Primitives, call: Call) -> Primitives:
         self.check_cache(call.cache)
-        return within(ops, self.backend, *call.tensors()).allowing(self.products)
+        chosen = within(ops, self.backend, *call.tensors())
+        if self.products or self.invariant:
+            return chosen.keeping(Promises(self.products, self.invariant))
+        return chosen
 
     def __repr__(self) -> str:
         backend = None if self.backend == "auto" else self.backend
-        return spell("jit", self.f, backend=backend, products=self.products)
+        promises = {"invariant": self.invariant or None, "products": self.products}
+        return spell("jit", self.f, backend=backend, **promises)
 
 
-def jit(f: AttentionFunction, *, backend: str = "auto", products: str | None = None) -> Jit:
+def jit(
+    f: AttentionFunction,
+    *,
+    backend: str = "auto",
+    invariant: bool = False,
+    products: str | None = None,
+) -> Jit:
     """Equals `f`, but runs as kernels, as do the calls to funcmla inside a function of your own.
 
     `backend` is "torch", "triton" (portable kernels), "hopper" (Gluon kernels where they win) or
     "auto": the fastest that applies, and "torch" when gradients are required. A named backend
     runs or raises.
+
+    With `invariant=True`, the bits of a token's result depend only on its query, its visible keys
+    and the weights, whatever the batch and its cuts into steps. `f` must then be `attention`, under
+    `absorb` if it is given weights, and perhaps under `dcp(move="states")`. Anything else raises.
 
     `products="float8"` needs a float8 cache. It lets kernels round the queries to float8 too, which
     is faster on Hopper, for about twenty times the error.
@@ -83,4 +100,7 @@ def jit(f: AttentionFunction, *, backend: str = "auto", products: str | None = N
     >>> [step.name for step in compiled.lower(*inputs).steps]
     ['project', 'attend', 'project']
     """
-    return Jit(as_expression("f", f), check_backend(backend), check_products(products))
+    f = as_expression("f", f, keeps_bits=True)
+    if invariant := checks.instance("invariant", invariant, bool) or f.invariant:
+        check_invariant(f, backend)
+    return Jit(f, check_backend(backend), check_products(products), invariant)

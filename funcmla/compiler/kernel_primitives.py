@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcmla.compiler import dispatch, kernel_arguments, replays
+from funcmla.compiler.backends import NO_PROMISES, Promises
 from funcmla.compiler.expansion import content_and_value, expanded
 from funcmla.compiler.fallback import Fallback, or_in_pytorch
+from funcmla.compiler.invariance import EXPANSION, in_pytorch
 from funcmla.compiler.mods.binding import NO_MODS, Mods, bind
 from funcmla.compiler.mods.narrowing import without_hidden_keys
 from funcmla.compiler.norm_rope_launch import launch_norm_rope
@@ -34,7 +36,7 @@ from funcmla.kernels import index_call
 from funcmla.kernels.arguments import Paged
 from funcmla.kernels.decode_call import Decode, Sparse
 from funcmla.kernels.portable import cache as cache_kernels
-from funcmla.kernels.portable import merge, prefill
+from funcmla.kernels.portable import merge, prefill, project
 from funcmla.kernels.portable import slots as slot_kernels
 from funcmla.kernels.prefill_call import Prefill
 from funcmla.kernels.runtime.launch import Launcher
@@ -58,18 +60,21 @@ class KernelPrimitives(Fallback):
     ) -> None:
         self.backend, self.target, self.launch, self.explain = backend, target, launch, explain
         self.gpu = gpu
+        # They are kept, because a replay belongs to one interpreter.
+        self._twins: dict[Promises, KernelPrimitives] = {}
 
-    def allowing(self, products: str | None) -> "KernelPrimitives":
-        return self if products in (None, self.products) else self._with_float8_products
-
-    @cached_property
-    def _with_float8_products(self) -> "KernelPrimitives":
-        """It is kept, because a replay belongs to one interpreter."""
-        twin = KernelPrimitives(self.backend, self.target, self.launch, self.explain, self.gpu)
-        twin.products = "float8"
+    def keeping(self, promises: Promises) -> "KernelPrimitives":
+        if promises == NO_PROMISES:
+            return self
+        if (twin := self._twins.get(promises)) is None:
+            twin = KernelPrimitives(self.backend, self.target, self.launch, self.explain, self.gpu)
+            twin.promises = promises.added_to(self.promises)
+            twin = self._twins.setdefault(promises, twin)
         return twin
 
     def check(self, scoring: Scoring, call: Call) -> None:
+        if self.promises.invariant and call.weights is not None:
+            raise ValueError(EXPANSION)
         obstacle = bind(scoring, call, self.target).obstacle
         if call.weights is not None:
             widths = call.weights.uk.shape[1], call.cache.rope_dim, call.weights.uv.shape[1]
@@ -94,6 +99,8 @@ class KernelPrimitives(Fallback):
         """Returns whether a step is left to PyTorch, which only "auto" may do."""
         if obstacle is None:
             return False
+        if self.promises.invariant:
+            raise in_pytorch(obstacle)
         if self.backend != "auto":
             raise ValueError(
                 f'backend="{self.backend}" cannot run: {obstacle}; use backend="torch"'
@@ -185,6 +192,9 @@ class KernelPrimitives(Fallback):
             return out.zero_()
         if is_tracked(x) and self._declines("a function's result needs a gradient"):
             return super().project(x, matrices, dtype)
+        if self.promises.invariant:
+            project.project(self.launch, self.target, x, matrices, out)
+            return out
         if x.dtype != dtype and x.dtype == matrices.dtype and self.target is not INTERPRETER:
             # Narrow operands keep to the matrix units. PyTorch 2.11 cannot do this on meta.
             if not x.is_meta:
@@ -321,7 +331,8 @@ class KernelPrimitives(Fallback):
             key_count(cache, batch),
             dtype,
             mods.functions,
-            self.products == "float8",
+            self.promises.products == "float8",
+            self.promises.invariant,
         )
 
     @or_in_pytorch

@@ -5,7 +5,7 @@ from typing import cast
 
 from torch import Tensor
 
-from funcmla.compiler.backends import Chosen, check_backend, check_products
+from funcmla.compiler.backends import Chosen
 from funcmla.compiler.jit import Jit, jit
 from funcmla.compiler.recorder import Recorder
 from funcmla.core import checks
@@ -20,7 +20,7 @@ from funcmla.core.primitives import ACTIVE, TORCH, Primitives
 from funcmla.core.scoring import MaskMod, ScoreMod
 from funcmla.core.state import State, placed_in
 from funcmla.core.weights import Weights
-from funcmla.transforms.absorb import absorb
+from funcmla.transforms.absorb import Absorb, absorb
 from funcmla.transforms.chunked import Chunked, chunked
 from funcmla.transforms.dcp import dcp
 from funcmla.transforms.fold import Task
@@ -32,7 +32,7 @@ from funcmla.transforms.route import Route, Side, Split
 class WholeCache(Jit):
     """Refuses a shard, whose partial state would look like an answer."""
 
-    f: Route
+    f: Route | Absorb
 
     def with_options(
         self,
@@ -43,7 +43,7 @@ class WholeCache(Jit):
         out: Tensor | None,
         rows: NewRows | None,
     ) -> State:
-        if weights is None or rows is not None or ACTIVE.get() is not TORCH:
+        if weights is None or rows is not None or self.invariant or ACTIVE.get() is not TORCH:
             return super().with_options(q, cache, batch, weights, out, rows)
         memo = memo_of(bound_to(cache, batch))
         if batch.selected is not None or names_prefixes(batch):
@@ -59,6 +59,7 @@ class WholeCache(Jit):
 
     def _shortcut(self, call: Call, q: Queries, state: State) -> object:
         """Returns the interpreter's shortcut, if the call came to one chunk's attention alone."""
+        assert isinstance(self.f, Route)
         match self._interpreter(TORCH, call), self.f.expanded, self.f.split(call):
             case Chosen() as ops, Chunked() as in_chunks, Split([Side(False, side)]):
                 match in_chunks.tasks(call.on(side)):
@@ -100,6 +101,7 @@ def mla(
     group: object = None,
     heads: str = "replicated",
     backend: str = "auto",
+    invariant: bool = False,
     products: str | None = None,
 ) -> Jit:
     """`jit(route(absorb(attend), chunked(attend, max_keys)))` of `attention(scale, ...)`.
@@ -108,8 +110,10 @@ def mla(
     mods or a selection, it also uses `shared_prefix` on a batch's prefixes if that is faster.
 
     With a `group`, decode is `dcp(attend, group, move="states", heads=heads)` and prefill is the
-    same with `move="keys"`. Without one, a sharded batch is refused. `backend` and `products` are
-    as in `jit`.
+    same with `move="keys"`. Without one, a sharded batch is refused.
+
+    `backend`, `invariant` and `products` are as in `jit`. With `invariant=True`, prompts run as
+    decode does, so `max_keys` and a batch's prefixes are ignored.
 
     >>> import funcmla as fm
     >>> inputs = fm.testing.Case(query_lens=(20, 1), seq_lens=(70, 40)).inputs()
@@ -117,10 +121,12 @@ def mla(
     >>> fm.testing.assert_equal_states(fm.mla(scale=0.1, max_keys=32)(*inputs), attend(*inputs))
     """
     attend = attention(scale, causal=causal, mask_mod=mask_mod, score_mod=score_mod)
-    if group is None:
-        checks.choice("heads", heads, ("replicated", "sharded"))
-        f = prefix_route(attend, absorb(attend), chunked(attend, max_keys))
-        return WholeCache(f, check_backend(backend), check_products(products))
-    decode, prefill = (dcp(attend, group, move=move, heads=heads) for move in ("states", "keys"))
-    f = prefix_route(attend, absorb(decode), chunked(prefill, max_keys))
-    return jit(f, backend=backend, products=products)
+    checks.choice("heads", heads, ("replicated", "sharded"))
+    decode, prefill = (
+        attend if group is None else dcp(attend, group, move=move, heads=heads)
+        for move in ("states", "keys")
+    )
+    routed = prefix_route(attend, absorb(decode), chunked(prefill, max_keys))
+    f = absorb(decode) if invariant else routed
+    compiled = jit(f, backend=backend, invariant=invariant, products=products)
+    return compiled if group is not None else WholeCache(f, backend, products, invariant)

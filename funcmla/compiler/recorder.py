@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from funcmla.compiler.backends import Chosen, InTorch, WithoutGpu, choose, triton_obstacle
+from funcmla.compiler.backends import (
+    NO_PROMISES,
+    Chosen,
+    InTorch,
+    Promises,
+    WithoutGpu,
+    choose,
+    triton_obstacle,
+)
 from funcmla.compiler.dry_run import NoAddresses, OnShapes, PeakMemory, has_real_tensors, on_meta
 from funcmla.compiler.lowered import Lowered, Step
 from funcmla.compiler.mods.portability import refuse_uncompilable
@@ -57,11 +65,11 @@ class Tape:
 class Recorder(Chosen):
     def __init__(self, tape: Tape, inner: Primitives) -> None:
         self.tape, self.inner, self.backend = tape, inner, inner.backend
-        self.products = inner.products if isinstance(inner, Chosen) else None
+        self.promises = inner.promises if isinstance(inner, Chosen) else NO_PROMISES
 
-    def allowing(self, products: str | None) -> "Recorder":
+    def keeping(self, promises: Promises) -> "Recorder":
         inner = self.inner
-        return Recorder(self.tape, inner.allowing(products)) if isinstance(inner, Chosen) else self
+        return Recorder(self.tape, inner.keeping(promises)) if isinstance(inner, Chosen) else self
 
     def evaluate(self, f: Expression, *arguments: Any) -> State:
         # A user's function may pass on a cache or weights that it captured.
@@ -75,13 +83,13 @@ class Recorder(Chosen):
         inner = choose(backend, *tensors, device=tape.device, absent=absent)
         if isinstance(inner, InTorch):
             tape.reasons[f'backend "{backend}": PyTorch, because {inner.reason}'] = None
-            return Recorder(tape, inner)
+            return Recorder(tape, inner.keeping(self.promises))
         from funcmla.compiler.kernel_primitives import KernelPrimitives
 
         assert isinstance(inner, KernelPrimitives)
         tape.reasons[f'backend "{backend}": kernels for {inner.target.name}'] = None
         kernels = KernelPrimitives(backend, inner.target, tape.keep, tape.notes.append)
-        return Recorder(tape, kernels.allowing(self.products))
+        return Recorder(tape, kernels.keeping(self.promises))
 
     def _step(self, name: str, what: str, flops: int, read: int, run: Callable[[], T]) -> T:
         tape = self.tape

@@ -12,7 +12,12 @@ from funcmla.core.limits import Limits
 from funcmla.core.weights import Weights
 from funcmla.kernels.prefill_parts import most_rows
 from funcmla.kernels.targets import TARGETS, target_of
-from funcmla.kernels.tiles import MOST_MASK_BYTES, decode_workspace, selection_workspace
+from funcmla.kernels.tiles import (
+    MOST_MASK_BYTES,
+    decode_workspace,
+    selection_workspace,
+    tree_workspace,
+)
 from funcmla.transforms.absorb import Absorb
 from funcmla.transforms.chunked import Chunked
 from funcmla.transforms.dcp import MovingKeys, MovingStates
@@ -27,7 +32,7 @@ SPARE = 2**16
 class _Options(NamedTuple):
     """Those of `mla`'s arguments on which its memory depends."""
 
-    max_keys: int
+    max_keys: int | None  # None if it is invariant, and so never expands
     masked: bool
     world: int  # 0 without a group
     sharded_heads: bool
@@ -64,12 +69,13 @@ def workspace_bound(
     lists += selection_workspace(_cores(cache), cache.latent_dim) if selected else 0
     held = queries + new_rows + lists + _plans(options, cache, limits)
     most = max(joining, *forms)
-    if limits.prefixes:
+    if limits.prefixes and options.max_keys:
         most += _sharing(options, cache, weights, limits) + 2 * _plans(options, cache, limits)
     return held + most + SPARE
 
 
 def _options_of(mla: object) -> _Options:
+    invariant = getattr(mla, "invariant", False)
     match getattr(mla, "f", None):
         case Route(Absorb(Attention()), Chunked(Attention(scoring), max_keys)):
             return _Options(max_keys, scoring.mask_mod is not None, 0, False)
@@ -78,6 +84,10 @@ def _options_of(mla: object) -> _Options:
             Chunked(MovingKeys(Attention(scoring), group, sharded_heads), max_keys),
         ):
             return _Options(max_keys, scoring.mask_mod is not None, group.size(), sharded_heads)
+        case Absorb(Attention(scoring)) if invariant:
+            return _Options(None, scoring.mask_mod is not None, 0, False)
+        case Absorb(MovingStates(Attention(scoring), group, sharded_heads)) if invariant:
+            return _Options(None, scoring.mask_mod is not None, group.size(), sharded_heads)
     raise TypeError(
         f"workspace_bound takes a function from mla(...), got {mla!r}; for one batch of any other, "
         "use jit(f).lower(...).workspace_bytes"
@@ -123,10 +133,16 @@ def _absorbed(options: _Options, cache: Cache, weights: Weights, limits: Limits,
     elif world:
         each_row += (2 + world) * state
     spans = 4 * FLOAT32 * limits.requests
-    return rows * each_row + decode_workspace(_cores(cache), latent) + spans + 256 * world
+    if options.max_keys is None:
+        partial_states = tree_workspace(_cores(cache), latent, limits.requests * limits.seq_len)
+    else:
+        partial_states = decode_workspace(_cores(cache), latent)
+    return rows * each_row + partial_states + spans + 256 * world
 
 
 def _expanded(options: _Options, cache: Cache, weights: Weights, limits: Limits, rows: int) -> int:
+    if options.max_keys is None:
+        return 0
     (heads, nope, latent), value, size = weights.uk.shape, weights.uv.shape[1], weights.uk.itemsize
     width, expansion = latent + cache.rope_dim, heads * (nope + value) * size
     # Each rank pads each request, by less than a page.
@@ -161,7 +177,7 @@ def _sharing(options: _Options, cache: Cache, weights: Weights, limits: Limits) 
 def _plans(options: _Options, cache: Cache, limits: Limits) -> int:
     """Returns the bytes of the lengths and indices that a batch uploads and keeps."""
     padded = limits.requests * (limits.seq_len + options.world * cache.page_size)
-    chunks = 2 * padded // options.max_keys + 1
+    chunks = 2 * padded // options.max_keys + 1 if options.max_keys else 1
     # Under `dcp` or a mask, each chunk uploads more lengths, and the allocator rounds each up.
     uploads = 1 + 2 * (options.world > 0) + options.masked
     lengths = 32 * (2 * limits.requests + chunks) * uploads + 512 * chunks * (uploads - 1)

@@ -27,6 +27,7 @@ class Expression(ABC):
 
     _named: expression_names.Named
     chooses_interpreter: ClassVar[bool] = False
+    invariant = False  # whether it promises the same bits in any batch
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling():
@@ -143,8 +144,14 @@ class UserFunction(Expression):
         return name_of(self.function)
 
 
-def as_expression(name: str, f: AttentionFunction) -> Expression:
+def as_expression(name: str, f: AttentionFunction, keeps_bits: bool = False) -> Expression:
+    """An invariant `f` is refused, unless the caller `keeps_bits`: returns its result unchanged."""
     if isinstance(f, Expression):
+        if f.invariant and not keeps_bits:
+            raise ValueError(
+                f"{name} is {f}, but a transform outside it would not keep that promise; put "
+                "jit(..., invariant=True) outermost, or give mla(..., invariant=True) the group"
+            )
         return f
     if not callable(f):
         raise TypeError(

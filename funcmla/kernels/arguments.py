@@ -127,6 +127,48 @@ class Paged(NamedTuple):
         return View(pages, (pages.stride(0), self.packing.latent_step, 1))
 
 
+MERGED_WORDS = 32  # of a row of a node, which `combine_nodes` takes at once
+
+
+@dataclass(frozen=True)
+class NodeShape:
+    """How a kernel of invariant decode stores its nodes. Widths are in words, but for `latent`."""
+
+    rows: int
+    keys: int  # of a tile
+    latent: int
+    strip: int  # the columns that share their scalars
+    narrow: bool = False  # a word is two float16s, and not a float32
+    shuffled: bool = False  # each run of 16 words is transposed, as 4 × 4
+
+    @property
+    def words(self) -> int:
+        return self.latent // 2 if self.narrow else self.latent
+
+    @property
+    def stride(self) -> int:
+        return -(-self.words // 16) * 16
+
+    @property
+    def strips(self) -> int:
+        return -(-self.words // self.strip)
+
+    @property
+    def scalars(self) -> int:
+        """Returns a slot's: three a row for each strip of decode, and then of `combine_nodes`."""
+        return 3 * self.rows * (self.strips + -(-self.words // MERGED_WORDS))
+
+
+class Tree(NamedTuple):
+    """Invariant decode's slots for nodes: every program's stack, and then each lane's units."""
+
+    segment: int  # the log2 of its tiles
+    units: int  # the most that a share is long
+    depth: int  # of a stack
+    words: View
+    scalars: Tensor  # float32 [slots, strips, 3, rows]
+
+
 class Split(NamedTuple):
     """How decode divides its work, and where programs leave results that span several of them.
 
@@ -141,3 +183,4 @@ class Split(NamedTuple):
     # Under a selection the host knows the work: the tiles of a share, of the line and of an item,
     # and a token's heads.
     even: tuple[int, int, int, int] | None = None
+    tree: Tree | None = None  # with one, `space` holds only records

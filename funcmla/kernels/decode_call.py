@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcmla.kernels.arguments import Paged, Requests, Split, Table, dense
+from funcmla.kernels.arguments import NodeShape, Paged, Requests, Split, Table, Tree, dense
 from funcmla.kernels.device.decode_work import SPLITTING, START_UP
 from funcmla.kernels.generated import PLAIN_ATTENTION, ModFunctions
 from funcmla.kernels.portable.combine import MOST_PIECES, combine
+from funcmla.kernels.portable.combine_nodes import combine_nodes
 from funcmla.kernels.portable.mask_ranges import survey_requests, with_spans
 from funcmla.kernels.portable.own_keys import with_own_keys
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
-from funcmla.kernels.tiles import partial_floats
+from funcmla.kernels.tiles import SHARE_UNITS, node_slots, partial_floats, segment_keys, stack_depth
 
 
 class Decode(NamedTuple):
@@ -30,6 +31,7 @@ class Decode(NamedTuple):
     dtype: torch.dtype
     mods: ModFunctions = PLAIN_ATTENTION
     float8_products: bool = False  # whether the queries may be rounded to a float8 cache's dtype
+    invariant: bool = False  # whether a row's bits must not depend on the other rows
     empty: Callable[..., Tensor] = torch.empty  # a replay repeats only the allocations made with it
 
 
@@ -61,15 +63,33 @@ def _even_shares(items: int, tiles: int, parts: int) -> tuple[int, int, int]:
     return in_turn if in_turn <= share + SPLITTING.value else share, items * tiles, tiles
 
 
+def _whole_items(items: int, tiles: int, parts: int) -> tuple[int, int, int]:
+    """Returns what `_even_shares` does, for shares that cut no item."""
+    return -(-items // parts) * tiles, items * tiles, tiles
+
+
+def _tree(target: Target, call: Decode, shape: NodeShape, lanes: int, parts: int) -> Tree:
+    segment = segment_keys(target, call.requests.heads)
+    depth = stack_depth(min(call.table.capacity, call.keys), segment)
+    slots, device = lanes * node_slots(parts, depth), call.q_latent.device
+    dtype = torch.uint32 if shape.narrow else torch.float32
+    words = call.empty(slots * shape.rows * shape.stride, dtype=dtype, device=device)
+    scalars = call.empty(slots * shape.scalars, dtype=torch.float32, device=device)
+    return Tree((segment // shape.keys).bit_length() - 1, SHARE_UNITS, depth, dense(words), scalars)
+
+
 def _combining(target: Target, decode: dict[str, Any], grid: tuple[int, int]) -> Launch:
-    """Returns the launch of `combine` that follows a decode kernel with these arguments."""
+    """Returns the launch that merges what a decode kernel with these arguments has split."""
     narrow, early = decode.get("NARROW", False), target.capability >= 90
-    arguments = {name: decode[name] for name in ("split", "out", "lse", "LATENT")}
-    any_keys = decode["requests"].any_keys
-    arguments["skipping"] = None if any_keys is None else (any_keys, decode["lse"].numel())
     # With 64 registers, all of its programs start at once.
     dependent = {"launch_pdl": True, "maxnreg": 64} if early else {}
     options = {"num_warps": 4, "num_stages": 1, **dependent}
+    if decode["split"].tree is not None:
+        arguments = {name: decode[name] for name in ("split", "out", "lse", "SHAPE")}
+        return Launch(combine_nodes, grid, arguments | {"EARLY": early}, options)
+    arguments = {name: decode[name] for name in ("split", "out", "lse", "LATENT")}
+    any_keys = decode["requests"].any_keys
+    arguments["skipping"] = None if any_keys is None else (any_keys, decode["lse"].numel())
     return Launch(combine, grid, arguments | {"NARROW": narrow, "EARLY": early}, options)
 
 
@@ -83,8 +103,8 @@ def launch_split(
     """Adds the shared arguments to a decode kernel's own, runs it, and then `combine`.
 
     `decode.grid` is how many programs fit the GPU, and into how many each one's columns are cut.
-    Its argument `NARROW` says that it leaves float16 partial results. `other_tiles` are loaded too,
-    so that no later length compiles them.
+    Its argument `NARROW` says that it leaves float16 partial results, and `SHAPE` that it merges
+    segments as nodes. `other_tiles` are loaded too, so that no later length compiles them.
     """
     kernel, (programs, across), arguments, options = decode
     requests, latent, rows = call.requests, call.cache.latent, arguments["ROWS"]
@@ -96,14 +116,17 @@ def launch_split(
     even = None
     if (selected := requests.selected) is not None:
         items, tiles = tokens * -(-heads // (lanes * rows)), -(-selected.k // arguments["KEYS"])
-        even = share, total, _, _ = *_even_shares(items, tiles, parts), heads
+        cut = _whole_items if call.invariant else _even_shares
+        even = share, total, _, _ = *cut(items, tiles, parts), heads
         parts, line_limit = -(-total // share), 2**30 if total + share < 2**30 else 2**62
     out = call.empty(tokens, heads, latent, dtype=call.dtype, device=device)
     lse = call.empty(tokens, heads, dtype=torch.float32, device=device)
-    floats = parts * lanes * partial_floats(rows, latent)
+    shape = arguments.get("SHAPE")
+    tree = None if shape is None else _tree(target, call, shape, lanes, parts)
+    floats = parts * lanes * (16 if call.invariant else partial_floats(rows, latent))
     space = dense(call.empty(floats, dtype=torch.float32, device=device))
     results = {
-        "split": Split(lanes, line_limit, rows, space, even),
+        "split": Split(lanes, line_limit, rows, space, even, tree),
         "out": dense(out),
         "lse": lse,
         "LATENT": latent,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from funcmla.kernels.arguments import NodeShape
 from funcmla.kernels.targets import Target
 
 
@@ -125,14 +126,47 @@ HOPPER_PACKED = Tile(16, 64, 4, 2, per_core=2)
 INDEX = IndexTile(64, 128, 2, 4, 6)
 LOOKED_UP = 1024  # entries of a selection that the portable kernel turns into slots at once
 MOST_MASK_BYTES = 2**28  # of prefill's mask, when it is evaluated ahead as bits
+# Invariant decode cuts a program's share into at most so many units. More even out the shares, but
+# each may need a slot and a merge.
+SHARE_UNITS = 8
+# Its segments' keys, for heads that fit one block of rows and for more. Each segment costs a merge,
+# but it is also the least work that a core can take, and more heads have more blocks to share out.
+SEGMENT, LONG_SEGMENT = 512, 1024
+
+
+def _decode_tiles() -> list[Tile]:
+    tables = (*TILES.values(), UNKNOWN, FLOAT32)
+    tiles = [tile for table in tables for tile in table.decode + table.float8 + table.other]
+    return [*tiles, *HOPPER_FLOAT8, HOPPER_PACKED]
 
 
 def decode_workspace(cores: int, latent: int) -> int:
     """Returns the most bytes that any decode kernel takes for its programs' partial states."""
-    tables = (*TILES.values(), UNKNOWN, FLOAT32)
-    tiles = [tile for table in tables for tile in table.decode + table.float8 + table.other]
-    tiles += [*HOPPER_FLOAT8, HOPPER_PACKED]
-    return 4 * cores * max(tile.per_core * partial_floats(tile.rows, latent) for tile in tiles)
+    return 4 * cores * max(x.per_core * partial_floats(x.rows, latent) for x in _decode_tiles())
+
+
+def segment_keys(target: Target, heads: int) -> int:
+    if target.name == "interpreter":
+        return 128  # so that short requests make trees
+    return SEGMENT if heads <= 64 else LONG_SEGMENT
+
+
+def stack_depth(keys: int, segment: int) -> int:
+    """Returns the most nodes that wait for their right neighbours, among so many adjacent keys."""
+    return (keys // segment + 1).bit_length() + 1
+
+
+def node_slots(parts: int, depth: int) -> int:
+    """Returns the slots of one lane: each share's stack, and the units of split items."""
+    return parts * (depth + SHARE_UNITS + 2) + 2
+
+
+def tree_workspace(cores: int, latent: int, keys: int) -> int:
+    """Returns what `decode_workspace` does, for invariant decode of so many keys in all."""
+    slots = cores * node_slots(1, stack_depth(keys, SEGMENT))
+    rows = max(tile.per_core * tile.rows for tile in _decode_tiles())
+    shape = NodeShape(rows, 0, latent, _STREAMED.streamed)
+    return 4 * slots * (rows * shape.stride + shape.scalars)
 
 
 def selection_workspace(cores: int, latent: int) -> int:
@@ -236,6 +270,11 @@ def prefill_tile(
             break
         tile = _smaller(tile)
     return tile
+
+
+def projection_tile(itemsize: int) -> Tile:
+    """`keys` are the inner columns of a step. It fits the least shared memory of any target."""
+    return Tile(64, 64, 4, 3, block=64) if itemsize == 2 else Tile(32, 32, 4, 2, block=32)
 
 
 @cache

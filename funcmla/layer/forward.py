@@ -58,7 +58,8 @@ def mla_layer(
     latents, indexed = _checked_caches(config, cache, index, hidden)
     attention: Expression = config._attend
     if attend is not None:
-        check_scale(attention := as_expression("attend", attend), config.scale)
+        attention = as_expression("attend", attend, keeps_bits=True)
+        check_scale(attention, config.scale)
     caches, top_k = ([latents], config.top_k) if indexed is None else ([latents, indexed[1]], None)
     with without_autocast(hidden.device):
         inputs = prepared(params, hidden, caches, batch, positions, top_k)

@@ -151,4 +151,4 @@ def verify_ranks(f: AttentionFunction, group: object) -> VerifyRanks:
     >>> set(fm.testing.simulate_ranks(2, one_rank))
     {'the ranks disagree: batch.seq_lens[0] is 70 on rank 0, but 71 on rank 1'}
     """
-    return VerifyRanks(as_expression("f", f), as_group(group))
+    return VerifyRanks(as_expression("f", f, keeps_bits=True), as_group(group))

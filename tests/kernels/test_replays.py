@@ -375,7 +375,7 @@ def test_each_field_of_decode_is_in_a_replays_key_or_among_its_inputs(driver):
 def test_float8_products_have_a_replay_of_their_own(driver):
     ops, arguments = driver.ops(), (*layer(dtype=torch.float8_e4m3fn), decodes())
     exact, rounded = (
-        [driver.call(ops.allowing(products), *arguments) for _ in range(2)]
+        [driver.call(ops.keeping(backends.Promises(products)), *arguments) for _ in range(2)]
         for products in (None, "float8")
     )
     assert [replayed for replayed, _ in exact + rounded] == [False, True] * 2

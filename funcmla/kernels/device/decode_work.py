@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from funcmla.kernels.device.requests import ceil_div, load_start, query_range, sight_in_table
+from funcmla.kernels.device.requests import (
+    ceil_div,
+    load_start,
+    query_range,
+    sight_in_table,
+    visible_keys,
+)
+from funcmla.kernels.device.segments import at_unit, first_unit_slot, from_both_ends, unit_for
 
 START_UP = tl.constexpr(2)  # in tiles: loading an item's queries and storing its result
 SPLITTING = tl.constexpr(8)  # in tiles: what partial results and their merging cost a call
@@ -59,7 +66,7 @@ def _span(tiles, padded):
 
 @triton.jit
 def _record(split, slot):
-    return split.space.base.to(tl.pointer_type(tl.int32)) + 4 * slot
+    return split.space.base.to(tl.pointer_type(tl.int32)) + (4 if split.tree is None else 8) * slot
 
 
 @triton.jit
@@ -193,13 +200,48 @@ def walking(walk, requests):
 
 
 @triton.jit
+def _store_record(split, slot, fields):
+    for i in tl.static_range(len(fields)):
+        tl.store(_record(split, slot) + i, fields[i])
+
+
+@triton.jit
+def _cut_at_units(walk, requests, split, item, tile_zero, KEYS: tl.constexpr):
+    """Returns the piece of an item that holds the units which begin in this share.
+
+    Its slot is its first unit's. A split item is recorded here, as a share may hold none of it.
+    """
+    part, unit, sight = tl.program_id(1), unit_for(split.tree, walk.share), item.sight
+    seen = visible_keys(requests, sight, (item.first_row + item.rows - 1) // requests.heads)
+    first = sight.key_from // KEYS
+    stop = tl.maximum(ceil_div(seen, KEYS), first + 1)
+    begin = part * walk.share - tile_zero + first
+    low, high = at_unit(begin, first, stop, unit), at_unit(begin + walk.share, first, stop, unit)
+    count, slot = tl.where(item.rows > 0, high - low, 0), low * 0 - 1
+    if (item.rows > 0) & (count < stop - first):
+        first_unit, last_unit = first >> unit, stop - 1 >> unit
+        first_part = (tile_zero // walk.share).to(tl.int32)
+        last_at = tile_zero + tl.maximum((last_unit << unit) - first, 0)
+        parts = (last_at // walk.share).to(tl.int32) - first_part + 1
+        slot = first_unit_slot(split, walk.lane, tile_zero, first_part, unit)
+        if (parts > 1) & (part >= first_part) & (part < first_part + parts):
+            fields = item.first_row, item.rows, first_part, parts
+            fields += (slot, first_unit, last_unit)
+            own = first_slot(split, walk.lane) + (part == first_part).to(tl.int32)
+            _store_record(split, own, fields)
+        slot += (low >> unit) - first_unit
+    return Piece(item.request, item.first_row, item.rows, low * KEYS, count, slot, sight)
+
+
+@triton.jit
 def next_piece(walk, requests, table, split, ROWS: tl.constexpr, KEYS: tl.constexpr):
     """Returns the part of the walk's item in this share, the item's extent, and the next walk.
 
     The extent is where the item's first and last tiles lie on the line.
     """
     start, stop, sight, groups, tiles = _measure(requests, walk.request, table, split, ROWS, KEYS)
-    first_row = start * requests.heads + (walk.group * split.lanes + walk.lane) * ROWS
+    group = walk.group if split.tree is None else from_both_ends(walk.group, groups)
+    first_row = start * requests.heads + (group * split.lanes + walk.lane) * ROWS
     rows = tl.minimum(stop * requests.heads - first_row, ROWS)
 
     tile_zero = walk.at + tl.where(walk.padded > 0, 0, START_UP)
@@ -212,6 +254,8 @@ def next_piece(walk, requests, table, split, ROWS: tl.constexpr, KEYS: tl.conste
 
     first_key = (sight.key_from // KEYS + first_tile) * KEYS
     piece = Piece(walk.request, first_row, rows, first_key, count, slot, sight)
+    if split.tree is not None:
+        piece = _cut_at_units(walk, requests, split, piece, tile_zero, KEYS)
     more = walk.group + 1 < groups
     at = walk.at + tl.where(groups > 0, _span(tiles, walk.padded), 0)
     request, group = walk.request + tl.where(more, 0, 1), tl.where(more, walk.group + 1, 0)
@@ -222,13 +266,10 @@ def next_piece(walk, requests, table, split, ROWS: tl.constexpr, KEYS: tl.conste
 @triton.jit
 def write_record(split, walk, piece, extent):
     """Records a partial piece for `combine`, and ignores a whole item. `piece` must have tiles."""
-    if piece.slot >= 0:
+    if split.tree is None and piece.slot >= 0:
         first_part, last_part = extent[0] // walk.share, extent[1] // walk.share
-        record = _record(split, piece.slot)
-        tl.store(record, piece.first_row)
-        tl.store(record + 1, piece.rows)
-        tl.store(record + 2, first_part.to(tl.int32))
-        tl.store(record + 3, (last_part - first_part + 1).to(tl.int32))
+        parts = first_part.to(tl.int32), (last_part - first_part + 1).to(tl.int32)
+        _store_record(split, piece.slot, (piece.first_row, piece.rows) + parts)
 
 
 @triton.jit
@@ -239,6 +280,13 @@ def read_record(split, slot):
     """
     record = _record(split, slot)
     return tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
+
+
+@triton.jit
+def read_units(split, slot):
+    """Returns the rest of an invariant item's record: its first slot, first unit and last unit."""
+    record = _record(split, slot)
+    return tl.load(record + 4), tl.load(record + 5), tl.load(record + 6)
 
 
 @triton.jit

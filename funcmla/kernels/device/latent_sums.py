@@ -10,7 +10,9 @@ from funcmla.kernels.device.decode_work import slot_lses, slot_sums
 from funcmla.kernels.device.float8_pairs import unit
 from funcmla.kernels.device.latent_tiles import columns_of, load_tile, score_tile, summed_products
 from funcmla.kernels.device.mods import masked, remaining_scale, rescored
+from funcmla.kernels.device.nodes import Place, leaf, root_lse, root_values
 from funcmla.kernels.device.rows import store_rows
+from funcmla.kernels.device.segments import climb, unit_for
 from funcmla.kernels.device.softmax import FLOOR, softmax_end, unscaled_step
 
 # The weights of float8 pairs are multiplied by 2^LIFT, so that float16 holds those down to 2^-39.
@@ -93,6 +95,28 @@ def attend_tile(
 
 
 @triton.jit
+def _normalising(state, scale, TILING: tl.constexpr, MODS: tl.constexpr):
+    """Returns the rows' norms, LSEs, greatest scores and totals."""
+    top, total, _ = state
+    top *= remaining_scale(scale, MODS)
+    total = tl.sum(total, 1) if len(total.shape) == 2 else total
+    if TILING.pairs:
+        total *= 2.0**-LIFT
+    return softmax_end(top, total) + (top, total)
+
+
+@triton.jit
+def _block_of(state, factor, BLOCK: tl.constexpr, TILING: tl.constexpr):
+    sums = state[2]
+    if TILING.pairs:
+        result = tl.interleave(sums[2 * BLOCK], sums[2 * BLOCK + 1])
+        result *= unit(TILING.format, TILING.pairs) * 2.0**-LIFT
+    else:
+        result = sums[BLOCK]
+    return result * factor[:, None]
+
+
+@triton.jit
 def store_piece(
     state, split, out, lse, piece, first_column, scale, stored_scale,
     TILING: tl.constexpr, MODS: tl.constexpr,
@@ -103,21 +127,11 @@ def store_piece(
     """
     ROWS: tl.constexpr = state[0].shape[0]
     BLOCKS: tl.constexpr = TILING.blocks
-    top, total, sums = state
-    top *= remaining_scale(scale, MODS)
-    total = tl.sum(total, 1) if len(total.shape) == 2 else total
-    if TILING.pairs:
-        total *= 2.0**-LIFT
-    norm, row_lse = softmax_end(top, total)
+    norm, row_lse, top, total = _normalising(state, scale, TILING, MODS)
     row = tl.arange(0, ROWS)
     live, in_slot = row < piece.rows, piece.slot * ROWS + row
     for i in tl.static_range(BLOCKS):
-        if TILING.pairs:
-            result = tl.interleave(sums[2 * i], sums[2 * i + 1])
-            result *= unit(TILING.format, TILING.pairs) * 2.0**-LIFT
-        else:
-            result = sums[i]
-        result *= (norm * stored_scale)[:, None]
+        result = _block_of(state, norm * stored_scale, i, TILING)
         columns = columns_of(first_column + i * TILING.columns, TILING.columns, TILING)
         if piece.slot < 0:
             store_rows(out.base, piece.first_row + row, live, columns, result, TILING.latent)
@@ -128,3 +142,29 @@ def store_piece(
     else:
         tl.store(slot_lses(split) + in_slot, row_lse, live)
     return top, total > 0
+
+
+@triton.jit
+def store_segment(
+    state, split, out, lse, piece, walk, tile, depth, first_column, scale, stored_scale,
+    TILING: tl.constexpr, MODS: tl.constexpr, SHAPE: tl.constexpr,
+):  # fmt: skip
+    """Does `store_piece` for the segment that begins at `tile`, and returns the stack's depth."""
+    ROWS: tl.constexpr = SHAPE.rows
+    BLOCKS: tl.constexpr = TILING.blocks
+    norm, row_lse, _, _ = _normalising(state, scale, TILING, MODS)
+    row, values, columns = tl.arange(0, ROWS), (), ()
+    for i in tl.static_range(BLOCKS):
+        values += (_block_of(state, norm * stored_scale, i, TILING),)
+        columns += (columns_of(first_column + i * TILING.columns, TILING.columns, TILING),)
+    live, unit_level = row < piece.rows, unit_for(split.tree, walk.share)
+    place = Place(row, live, first_column // SHAPE.strip, columns)
+    root, is_whole, depth = climb(
+        split, walk.lane, piece, unit_level, tile, depth, leaf(row_lse, 1.0, values), place, SHAPE
+    )
+    if is_whole:
+        for i in tl.static_range(BLOCKS):
+            result = root_values(root, i)
+            store_rows(out.base, piece.first_row + row, live, columns[i], result, TILING.latent)
+        tl.store(lse + piece.first_row + row, root_lse(root), live)
+    return depth

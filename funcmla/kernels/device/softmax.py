@@ -59,7 +59,7 @@ def unscaled_step(scores, scale, top, total, LIFT: tl.constexpr = 0):
 @triton.jit
 def softmax_end(top, total):
     """Returns the factor that normalises a row's sums, and its natural LSE: 0 and -inf if empty."""
-    return tl.where(total == 0, 0.0, 1 / total), top + tl.log2(total) * LN_2
+    return tl.where(total == 0, 0.0, 1 / total), tl.fma(tl.log2(total), LN_2, top)
 
 
 @triton.jit
@@ -71,6 +71,7 @@ def merge_pair(out_a, lse_a, out_b, lse_b):
     share_a, share_b = tl.exp(lse_a - top), tl.exp(lse_b - top)
     total = share_a + share_b
     norm = tl.where(total == 0, 0.0, 1 / total)
+    # Left to the compiler, either product could be fused, and so differ from row to row.
     out = tl.where(empty_a[:, None], 0.0, out_a) * (share_a * norm)[:, None]
-    out += tl.where(empty_b[:, None], 0.0, out_b) * (share_b * norm)[:, None]
+    out = tl.fma(tl.where(empty_b[:, None], 0.0, out_b), (share_b * norm)[:, None], out)
     return out, top + tl.log(total)

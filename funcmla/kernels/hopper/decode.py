@@ -21,17 +21,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from funcmla.kernels.arguments import view
+from funcmla.kernels.arguments import NodeShape, view
 from funcmla.kernels.decode_call import Decode, launch_split
-from funcmla.kernels.device.decode_work import begin_walk, slot_lses, slot_scales, slot_sums
+from funcmla.kernels.device.decode_work import begin_walk, slot_lses
 from funcmla.kernels.device.dependent_launch import let_next_kernel_start
-from funcmla.kernels.device.formats import fitting
 from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, rescored
 from funcmla.kernels.device.requests import visible_keys
+from funcmla.kernels.device.segments import ends_segment, unit_for
 from funcmla.kernels.device.selected_work import begin_lists
 from funcmla.kernels.hopper.barriers import entry, signal, wait_for
 from funcmla.kernels.hopper.compat import barrier
-from funcmla.kernels.hopper.copies import copyable, finish_copies, prefetch_integers, store_sums
+from funcmla.kernels.hopper.copies import copyable, finish_copies, prefetch_integers
 from funcmla.kernels.hopper.decode_limits import (
     key_arguments,
     loads_by_tma,
@@ -43,14 +43,13 @@ from funcmla.kernels.hopper.decode_loader import (
     TILES,
     allocate,
     announced,
-    holds_both_halves,
     is_strided,
     load,
 )
+from funcmla.kernels.hopper.decode_sums import sum_half
 from funcmla.kernels.hopper.descriptors import describable, describe
 from funcmla.kernels.hopper.layouts import (
     accumulator,
-    coalesced,
     each_column,
     each_row,
     hide_from,
@@ -63,6 +62,7 @@ from funcmla.kernels.hopper.row_loader import (
     allocate_staging,
     load_by_row,
 )
+from funcmla.kernels.hopper.segment_ends import give_ends
 from funcmla.kernels.hopper.softmax import no_keys, settled, weigh
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
@@ -148,7 +148,7 @@ def _score(
     MODS: gl.constexpr,
 ):
     rows: gl.constexpr = each_row(accumulator(KEYS))
-    tile, pieces = 0, 0
+    tile, pieces, segments = 0, 0, 0
     piece = announced(shared, pieces)
     while piece.tiles > 0:
         seen_by_all = visible_keys(requests, piece.sight, piece.first_row // requests.heads)
@@ -174,101 +174,26 @@ def _score(
             fence_async_shared()
             signal(shared.scored, tile)
             tile += 1
+            if split.tree is not None:
+                if ends_segment(split.tree, piece, at // KEYS, KEYS):
+                    ends = settled(scale, top, total, shared.ropes.dtype, MODS)
+                    give_ends(shared, segments, ends[0], ends[1])
+                    top, total = no_keys(scale, accumulator(KEYS), MODS)
+                    segments += 1
 
-        norm, row_lse, _ = settled(scale, top, total, shared.ropes.dtype, MODS)
-        shared.norms.index(pieces % TILES).store(norm)
-        signal(shared.summed, pieces)
-        row = gl.arange(0, 64, rows)
-        lses = lse + piece.first_row if piece.slot < 0 else slot_lses(split) + piece.slot * 64
-        gl.store(lses + row, row_lse, row < piece.rows)
-        if listed is not None and requests.peaks is not None:
-            peaks = requests.peaks + piece.first_row + row
-            gl.atomic_max(peaks, top * scale, (row < piece.rows) & (norm != 0), "relaxed")
+        if split.tree is None:
+            norm, row_lse, _ = settled(scale, top, total, shared.ropes.dtype, MODS)
+            shared.norms.index(pieces % TILES).store(norm)
+            signal(shared.summed, pieces)
+            row = gl.arange(0, 64, rows)
+            lses = lse + piece.first_row if piece.slot < 0 else slot_lses(split) + piece.slot * 64
+            gl.store(lses + row, row_lse, row < piece.rows)
+            if listed is not None and requests.peaks is not None:
+                peaks = requests.peaks + piece.first_row + row
+                gl.atomic_max(peaks, top * scale, (row < piece.rows) & (norm != 0), "relaxed")
         pieces += 1
         piece = announced(shared, pieces)
     let_next_kernel_start()
-
-
-@gluon.jit
-def _store_half(base, first, rows, low, high, SIDE: gl.constexpr, NARROW: gl.constexpr):
-    WIDTH: gl.constexpr = low.shape[1]
-    store_sums(base, first, 1, rows, low, 2 * SIDE * WIDTH, 4 * WIDTH, NARROW)
-    store_sums(base, first, 1, rows, high, (2 * SIDE + 1) * WIDTH, 4 * WIDTH, NARROW)
-
-
-@gluon.jit
-def _clear_rows(values, count):
-    """Zeroes a half tile's first rows, which TMA cannot leave out, and which may hold NaN."""
-    kept = gl.arange(0, KEYS, each_row(coalesced(4)))[:, None] >= count
-    WIDTH: gl.constexpr = values.shape[1]
-    for first in gl.static_range(0, WIDTH, 64):
-        block = values.slice(first, 64, 1)
-        block.store(gl.where(kept, block.load(coalesced(4)), 0.0))
-    fence_async_shared()
-    barrier()
-
-
-@gluon.jit
-def _sum(
-    shared,
-    split,
-    out,
-    ROW_BYTES: gl.constexpr,
-    SIDE: gl.constexpr,
-    NARROW: gl.constexpr,
-    MODS: gl.constexpr,
-):
-    """Accumulates and stores one half of the output's columns, for every piece.
-
-    It holds that half as two quarters: with four groups, no instruction may name 128 registers.
-    """
-    WIDTH: gl.constexpr = shared.halves.shape[2] // 2
-    layout: gl.constexpr = accumulator(WIDTH)
-    first, pieces = 0, 0
-    tiles = announced(shared, pieces).tiles
-    while tiles > 0:
-        # Without a mask, the keys before the range are another chunk's, and so are no junk.
-        if MODS.mask is not None:
-            piece = announced(shared, pieces)
-            if piece.first_key < piece.sight.key_from:
-                wait_for(shared.scored, first)
-                values = entry(shared.halves, 2 * first + pieces + 1 + SIDE)
-                _clear_rows(values, piece.sight.key_from - piece.first_key)
-        low = gl.zeros([64, WIDTH], gl.float32, layout)
-        high = gl.zeros([64, WIDTH], gl.float32, layout)
-        stop = first + tiles
-        gl.assume(stop > first)
-        for i in range(first, stop):
-            half = 2 * i + pieces + 1 + SIDE
-            weights, values = shared.ropes.index(i % TILES), entry(shared.halves, half)
-            wait_for(shared.scored, i)
-            shrink = shared.shrinks.index(i % TILES).load(each_row(layout))[:, None]
-            low, high = low * shrink, high * shrink
-            # Held back, the sums keep the tensor cores busy during the next tile's softmax.
-            held = True if SIDE == 1 else holds_both_halves(split, ROW_BYTES)
-            wait_for(shared.issued, i + 1, (i + 1 < stop) & held)
-            low = warpgroup_mma(weights, values.slice(0, WIDTH, 1), low, is_async=True)
-            high = warpgroup_mma(weights, values.slice(WIDTH, WIDTH, 1), high, is_async=True)
-            low, high = warpgroup_mma_wait(0, deps=[low, high])
-            signal(shared.freed, half)
-
-        wait_for(shared.summed, pieces)
-        factor = shared.norms.index(pieces % TILES).load(each_row(layout))
-        piece = announced(shared, pieces)
-        if NARROW and piece.slot >= 0:
-            largest = gl.maximum(gl.max(gl.abs(low), 1), gl.max(gl.abs(high), 1))
-            norm, row = factor, gl.arange(0, 64, each_row(layout))
-            factor, inverse = fitting(largest, 14)
-            scales = slot_scales(split, SIDE) + piece.slot * 64
-            gl.store(scales + row, inverse * norm, row < piece.rows)
-        low, high = low * factor[:, None], high * factor[:, None]
-        if piece.slot < 0:
-            _store_half(out.base, piece.first_row, piece.rows, low, high, SIDE, False)
-        else:
-            partials = slot_sums(split, NARROW)
-            _store_half(partials, piece.slot * 64, piece.rows, low, high, SIDE, NARROW)
-        first, pieces = stop, pieces + 1
-        tiles = announced(shared, pieces).tiles
 
 
 @gluon.jit
@@ -291,7 +216,7 @@ def paged_decode(
     q_latent, q_rope, pages, latent_keys, rope_keys, requests, table, split, out, lse, scale,
     LATENT: gl.constexpr, ROPE: gl.constexpr, PAGE: gl.constexpr, ROW_BYTES: gl.constexpr,
     ROWS: gl.constexpr, KEYS: gl.constexpr, PACKING: gl.constexpr, NARROW: gl.constexpr,
-    MODS: gl.constexpr,
+    MODS: gl.constexpr, SHAPE: gl.constexpr,
 ):  # fmt: skip
     COPIED: gl.constexpr = latent_keys is None
     STRIDED: gl.constexpr = is_strided(q_latent)
@@ -310,6 +235,7 @@ def paged_decode(
     else:
         let_next_kernel_start()
         walk = begin_lists(split, gl.program_id(0))
+    results, unit = (split, out, lse), 0 if SHAPE is None else unit_for(split.tree, walk.share)
     # The scoring group gets the registers that the loader leaves.
     PLAIN_ROWS: gl.constexpr = 32 if requests.selected is None else LIST_REGISTERS
     COPYING: gl.constexpr = PLAIN_ROWS if PACKING is None else 48
@@ -318,8 +244,8 @@ def paged_decode(
             (_score, (
                 shared, buffers.listed, requests, split, lse, scale, ROPE, COPIED, STRIDED, MODS,
             )),
-            (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(0), NARROW, MODS)),
-            (_sum, (shared, split, out, ROW_BYTES, gl.constexpr(1), NARROW, MODS)),
+            (sum_half, (shared, results, unit, ROW_BYTES, gl.constexpr(0), NARROW, MODS, SHAPE)),
+            (sum_half, (shared, results, unit, ROW_BYTES, gl.constexpr(1), NARROW, MODS, SHAPE)),
             (_load, (
                 shared, buffers, (q_latent, q_rope), (pages, latent_keys, rope_keys),
                 requests, table, split, walk, PAGE, ROPE, ROW_BYTES, PACKING,
@@ -347,7 +273,9 @@ def _queries(call: Decode) -> dict[str, Any]:
 
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:
     can_narrow = call.q_latent.dtype == torch.bfloat16  # whose own rounding is coarser
-    narrow = can_narrow and call.rows > WIDE_ROWS
+    can_narrow &= not call.invariant
+    narrow, latent = can_narrow and call.rows > WIDE_ROWS, call.cache.latent
+    shape = NodeShape(64, KEYS.value, latent, latent // 4, narrow=True, shuffled=True)
     arguments = {
         **_queries(call),
         **key_arguments(call, call.cache.latent // 2),
@@ -355,6 +283,7 @@ def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tens
         "ROWS": 64,
         "KEYS": KEYS.value,
         "NARROW": narrow,
+        "SHAPE": shape if call.invariant and call.requests.selected is None else None,
     }
     options = {"num_warps": 4, "maxnreg": 128}
     decode = Launch(paged_decode, (target.cores, 1), arguments, options)

@@ -5,15 +5,20 @@ The keys are widened in registers, so neither they nor the queries are rounded. 
 queries are rounded to float8, and only the values are widened.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from funcmla.kernels.arguments import view
+from funcmla.kernels.arguments import NodeShape, view
 from funcmla.kernels.decode_call import Decode, launch_split
 from funcmla.kernels.device.decode_work import begin_walk
+from funcmla.kernels.device.formats import fitting, load_scale
+from funcmla.kernels.device.nodes import leaf, packed
+from funcmla.kernels.device.segments import segment_end, unit_for
 from funcmla.kernels.hopper.barriers import entry, signal, wait_for
 from funcmla.kernels.hopper.copies import copyable, prefetch_integers
 from funcmla.kernels.hopper.decode_limits import key_arguments, shared_refusal
@@ -21,40 +26,78 @@ from funcmla.kernels.hopper.decode_loader import KEYS, announced
 from funcmla.kernels.hopper.float8_loader import allocate, load
 from funcmla.kernels.hopper.float8_products import add_values
 from funcmla.kernels.hopper.float8_scoring import allocate_rows, score
-from funcmla.kernels.hopper.layouts import accumulator, each_column, in_every_warp
+from funcmla.kernels.hopper.layouts import accumulator, each_column, each_row, in_every_warp
+from funcmla.kernels.hopper.segment_ends import take_ends
 from funcmla.kernels.hopper.transposed_softmax import allocate_softmax, has_risen
-from funcmla.kernels.hopper.transposed_sums import scaled, store_columns
+from funcmla.kernels.hopper.transposed_sums import scaled, store_columns, store_segment
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import Tile, float8_tiles
 
 
 @gluon.jit
-def _sum(shared, softmax, split, out, SIDE: gl.constexpr, NARROW: gl.constexpr):
-    """Accumulates and stores one half of the output's columns, for every piece."""
+def _add_tiles(shared, softmax, first, stop, SIDE: gl.constexpr):
     ROWS: gl.constexpr = softmax.tops.shape[0]
     HALF: gl.constexpr = shared.latents.shape[2] // 2
-    by_row: gl.constexpr = each_column(accumulator(ROWS))
-    first, pieces = 0, 0
-    tiles = announced(shared, pieces).tiles
-    while tiles > 0:
-        sums, stop = (), first + tiles
-        for _ in gl.static_range(HALF // 64):
-            sums += (gl.zeros([64, ROWS], gl.float32, accumulator(ROWS)),)
-        gl.assume(stop > first)
-        for tile in range(first, stop):
-            wait_for(shared.scored, tile)
-            if has_risen(softmax, tile):
-                sums = scaled(sums, entry(softmax.shrinks, tile).load(by_row))
-            held = (tile + 1 < stop) & (ROWS == 64)
-            sums = add_values(shared, softmax.weights, tile, sums, held, SIDE * HALF // 2)
-            signal(shared.freed, tile)
+    sums = ()
+    for _ in gl.static_range(HALF // 64):
+        sums += (gl.zeros([64, ROWS], gl.float32, accumulator(ROWS)),)
+    gl.assume(stop > first)
+    for tile in range(first, stop):
+        wait_for(shared.scored, tile)
+        if has_risen(softmax, tile):
+            sums = scaled(sums, entry(softmax.shrinks, tile).load(each_column(accumulator(ROWS))))
+        held = (tile + 1 < stop) & (ROWS == 64)
+        sums = add_values(shared, softmax.weights, tile, sums, held, SIDE * HALF // 2)
+        signal(shared.freed, tile)
+    return sums
 
-        wait_for(shared.summed, pieces)
-        sums = scaled(sums, entry(shared.norms, pieces).load(by_row))
-        store_columns(split, out, announced(shared, pieces), sums, SIDE * HALF, 2 * HALF, NARROW)
-        first, pieces = stop, pieces + 1
-        tiles = announced(shared, pieces).tiles
+
+@gluon.jit
+def _leaf(shared, n, sums, cache_scale, SIDE: gl.constexpr):
+    """Returns the n-th segment's node. No mean of stored values passes the largest float8."""
+    stored_scale, words = load_scale(cache_scale), ()
+    factor, scale = fitting(448 * stored_scale, 14)
+    by_row: gl.constexpr = each_column(sums[0].type.layout)
+    norm, row_lse = take_ends(shared, n, SIDE, by_row, by_row)
+    sums = scaled(sums, norm * (stored_scale * factor))
+    for i in gl.static_range(0, len(sums), 2):
+        words += (packed(sums[i], sums[i + 1]).permute((1, 0)),)
+    return leaf(gl.convert_layout(row_lse, each_row(words[0].type.layout), True), scale, words)
+
+
+@gluon.jit
+def _sum(
+    shared, softmax, results, cache_scale, unit,
+    SIDE: gl.constexpr, NARROW: gl.constexpr, SHAPE: gl.constexpr,
+):  # fmt: skip
+    """Accumulates and stores one half of the output's columns, for every piece."""
+    HALF: gl.constexpr = shared.latents.shape[2] // 2
+    split, out, _ = results
+    first, pieces, segments, depth = 0, 0, 0, 0
+    piece = announced(shared, pieces)
+    while piece.tiles > 0:
+        if SHAPE is None:
+            sums = _add_tiles(shared, softmax, first, first + piece.tiles, SIDE)
+            first += piece.tiles
+            wait_for(shared.summed, pieces)
+            sums = scaled(sums, entry(shared.norms, pieces).load(each_column(sums[0].type.layout)))
+            again = announced(shared, pieces)
+            store_columns(split, out, again, sums, SIDE * HALF, 2 * HALF, NARROW)
+        else:
+            tile = piece.first_key // KEYS
+            stop = tile + piece.tiles
+            while tile < stop:
+                count = segment_end(split.tree, tile, stop) - tile
+                sums = _add_tiles(shared, softmax, first, first + count, SIDE)
+                node, again = (
+                    _leaf(shared, segments, sums, cache_scale, SIDE),
+                    announced(shared, pieces),
+                )
+                depth = store_segment(results, again, unit, tile, depth, node, SIDE, SHAPE)
+                first, tile, segments = first + count, tile + count, segments + 1
+        pieces += 1
+        piece = announced(shared, pieces)
 
 
 @gluon.jit
@@ -63,7 +106,7 @@ def float8_decode(
     scale,
     LATENT: gl.constexpr, ROPE: gl.constexpr, PAGE: gl.constexpr, ROW_BYTES: gl.constexpr,
     ROWS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, ROUNDED: gl.constexpr,
-    NARROW: gl.constexpr, MODS: gl.constexpr,
+    NARROW: gl.constexpr, MODS: gl.constexpr, SHAPE: gl.constexpr,
 ):  # fmt: skip
     prefetch_integers(requests.query_start, requests.size + 1)
     prefetch_integers(requests.key_to, requests.size)
@@ -75,15 +118,16 @@ def float8_decode(
     COPIED: gl.constexpr = latent_keys is None
     # The scoring group gets the registers that the others leave.
     SUMMING: gl.constexpr = 168 if ROWS == 64 else 136
-    q = q_latent, q_rope
+    q, results = (q_latent, q_rope), (split, out, lse)
+    unit = 0 if SHAPE is None else unit_for(split.tree, walk.share)
     gl.warp_specialize(
         [
             (score, (
                 shared, rows, softmax, q, cache_scale, requests, split, lse, scale,
                 ROPE, COPIED, NARROW, MODS,
             )),
-            (_sum, (shared, softmax, split, out, gl.constexpr(0), NARROW)),
-            (_sum, (shared, softmax, split, out, gl.constexpr(1), NARROW)),
+            (_sum, (shared, softmax, results, cache_scale, unit, gl.constexpr(0), NARROW, SHAPE)),
+            (_sum, (shared, softmax, results, cache_scale, unit, gl.constexpr(1), NARROW, SHAPE)),
             (load, (
                 shared, q_latent, (pages, latent_keys, rope_keys), requests, table, split, walk,
                 PAGE, ROPE, ROW_BYTES,
@@ -103,10 +147,13 @@ def refusal(call: Decode) -> str | None:
     return shared_refusal(call) or (None if call.cache.format else "the cache is not float8")
 
 
-def _tile_arguments(call: Decode, tile: Tile) -> dict[str, int]:
+def _tile_arguments(call: Decode, tile: Tile) -> dict[str, Any]:
+    """Every tile does the same arithmetic for a row, so invariant decode may take any."""
+    latent = call.cache.latent
+    shape = NodeShape(tile.rows, tile.keys, latent, latent // 4, True) if call.invariant else None
     # Float16 partial results pay with many rows, and bfloat16's own rounding is coarser.
     narrow = tile.rows > 16 and call.q_latent.dtype == torch.bfloat16
-    return {"ROWS": tile.rows, "STAGES": tile.stages, "NARROW": narrow}
+    return {"ROWS": tile.rows, "STAGES": tile.stages, "NARROW": narrow, "SHAPE": shape}
 
 
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,8 @@ def shared_refusal(call: Decode) -> str | None:
     pages, latent, rope = call.cache.pages, call.cache.latent, call.cache.rope
     if call.q_latent.dtype not in (torch.bfloat16, torch.float16):
         return "the queries are not bfloat16 or float16"
+    if call.invariant and call.q_latent.dtype == torch.float16 and not call.requests.selected:
+        return "its invariant form merges in float16, which is too coarse for float16 queries"
     if call.cache.format and pages.dtype != torch.float8_e4m3fn:
         return "the cache's float8 is not e4m3fn"
     if latent not in (256, 512) or rope not in (0, 16, 32, 48, 64):

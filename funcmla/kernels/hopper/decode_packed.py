@@ -251,7 +251,8 @@ def refusal(call: Decode) -> str | None:
     if call.cache.packing is None or requests.peaks is not None:
         return "it takes only packed rows, and does not find the greatest scores"
     # Each block of heads widens the keys again. That pays only while cores would otherwise idle.
-    if requests.heads > HOPPER_PACKED.rows and requests.tokens * requests.heads > 128:
+    is_busy = call.invariant or requests.tokens * requests.heads > 128
+    if requests.heads > HOPPER_PACKED.rows and is_busy:
         return "the other Hopper kernel is faster for so many heads"
     return shared_refusal(call) or row_refusal(call)
 

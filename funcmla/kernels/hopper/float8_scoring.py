@@ -14,6 +14,7 @@ from funcmla.kernels.device.dependent_launch import let_next_kernel_start
 from funcmla.kernels.device.formats import load_scale
 from funcmla.kernels.device.mods import clear_keys, decode_rows, masked, remaining_scale, rescored
 from funcmla.kernels.device.requests import visible_keys
+from funcmla.kernels.device.segments import ends_segment
 from funcmla.kernels.device.softmax import FLOOR, base_two, softmax_end
 from funcmla.kernels.hopper.barriers import entry, signal, wait_for
 from funcmla.kernels.hopper.compat import barrier, reinterpret
@@ -21,6 +22,7 @@ from funcmla.kernels.hopper.decode_loader import KEYS, announced
 from funcmla.kernels.hopper.float8_operands import allocate_queries, load_queries, stage_queries
 from funcmla.kernels.hopper.float8_products import start_float8_scores, start_widened_scores
 from funcmla.kernels.hopper.layouts import VECTOR, accumulator, each_column, each_row
+from funcmla.kernels.hopper.segment_ends import give_ends
 from funcmla.kernels.hopper.transposed_softmax import BY_ROW, LIFT, total_of, weigh
 from funcmla.kernels.hopper.transposed_sums import fold, store_lses, store_scales
 
@@ -89,14 +91,17 @@ def _hide(scores, rows, requests, piece, at, MODS: gl.constexpr):
 
 
 @gluon.jit
-def _scores(shared, rows, softmax, tile, ROPE: gl.constexpr, COPIED: gl.constexpr):
+def _scores(
+    shared, rows, softmax, tile, ROPE: gl.constexpr, COPIED: gl.constexpr, INVARIANT: gl.constexpr
+):
     """Returns a tile's scores, and the rows' tops and factors."""
     ROWS: gl.constexpr = rows.scales.shape[0]
     by_row: gl.constexpr = each_column(accumulator(ROWS))
     wait_for(shared.loaded, tile)
     if rows.queries[0].dtype == gl.float16:
-        # A loader that copies leaves this group fewer registers.
-        PAIRS: gl.constexpr = 32 if COPIED and ROWS == 64 else 64
+        # A loader that copies leaves this group fewer registers. But `PAIRS` sets the order in
+        # which a score is summed, which invariant decode must keep.
+        PAIRS: gl.constexpr = 32 if COPIED and ROWS == 64 and not INVARIANT else 64
         running = start_widened_scores(shared, rows.queries, tile, ROPE, PAIRS)
     else:
         if COPIED:
@@ -121,12 +126,31 @@ def _with_mods(scores, rows, requests, piece, clear, at, MODS: gl.constexpr):
 
 
 @gluon.jit
+def _norms_and_lses(rows, softmax, totals, MODS: gl.constexpr):
+    total = total_of(totals)
+    top = softmax.tops.load(BY_ROW) * remaining_scale(rows.scales.load(BY_ROW), MODS)
+    norm, row_lse = softmax_end(top, total)
+    return norm / 2**LIFT, gl.where(total == 0, -float("inf"), row_lse)
+
+
+@gluon.jit
+def _end_segment(shared, rows, softmax, n, totals, MODS: gl.constexpr):
+    """Gives the sums the n-th segment's norms and LSEs, and resets the softmax."""
+    norm, row_lse = _norms_and_lses(rows, softmax, totals, MODS)
+    give_ends(shared, n, norm, row_lse)
+    softmax.tops.store(gl.full_like(norm, FLOOR))
+    barrier()
+    return gl.zeros_like(totals)
+
+
+@gluon.jit
 def score(
     shared, rows, softmax, q, cache_scale, requests, split, lse, scale,
     ROPE: gl.constexpr, COPIED: gl.constexpr, NARROW: gl.constexpr, MODS: gl.constexpr,
 ):  # fmt: skip
     ROWS: gl.constexpr = rows.scales.shape[0]
-    stored_scale, tile, pieces = load_scale(cache_scale), 0, 0
+    INVARIANT: gl.constexpr = split.tree is not None
+    stored_scale, tile, pieces, segments = load_scale(cache_scale), 0, 0, 0
     piece = announced(shared, pieces)
     while piece.tiles > 0:
         _begin_piece(rows, softmax, q, requests, piece, scale * stored_scale, ROPE, MODS)
@@ -134,22 +158,25 @@ def score(
         clear = clear_keys(requests, piece, seen_by_all, MODS)
         totals = fold(gl.zeros([KEYS, ROWS], gl.float32, accumulator(ROWS)))
         for at in range(piece.first_key, piece.first_key + piece.tiles * KEYS, KEYS):
-            scores, tops, factors = _scores(shared, rows, softmax, tile, ROPE, COPIED)
+            scores, tops, factors = _scores(shared, rows, softmax, tile, ROPE, COPIED, INVARIANT)
             scores = _with_mods(scores, rows, requests, piece, clear, at, MODS)
             totals = weigh(softmax, tile, scores, tops, factors, totals)
             signal(shared.scored, tile)
             tile += 1
+            if INVARIANT:
+                if ends_segment(split.tree, piece, at // KEYS, KEYS):
+                    totals = _end_segment(shared, rows, softmax, segments, totals, MODS)
+                    segments += 1
 
-        total = total_of(totals)
-        top = softmax.tops.load(BY_ROW) * remaining_scale(rows.scales.load(BY_ROW), MODS)
-        norm, row_lse = softmax_end(top, total)
-        factor = stored_scale
-        if NARROW and piece.slot >= 0:
-            factor = gl.to_tensor(IN_SLOTS)
-            store_scales(split, piece, gl.zeros_like(norm) + stored_scale / IN_SLOTS)
-        entry(shared.norms, pieces).store(norm / 2**LIFT * factor)
-        signal(shared.summed, pieces)
-        store_lses(split, lse, piece, gl.where(total == 0, -float("inf"), row_lse))
+        if not INVARIANT:
+            norm, row_lse = _norms_and_lses(rows, softmax, totals, MODS)
+            factor = stored_scale
+            if NARROW and piece.slot >= 0:
+                factor = gl.to_tensor(IN_SLOTS)
+                store_scales(split, piece, gl.zeros_like(norm) + stored_scale / IN_SLOTS)
+            entry(shared.norms, pieces).store(norm * factor)
+            signal(shared.summed, pieces)
+            store_lses(split, lse, piece, row_lse)
         pieces += 1
         piece = announced(shared, pieces)
     let_next_kernel_start()

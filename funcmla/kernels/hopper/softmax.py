@@ -90,4 +90,4 @@ def settled(scale, top, total, dtype: gl.constexpr, MODS: gl.constexpr):
     largest = gl.exp2(gl.fma(top, factor, -_peak(top, factor)))
     total /= largest
     norm = gl.where(total == 0, 0.0, 1 / (total * largest.to(dtype).to(gl.float32)))
-    return norm, top * scale + _log2(total) * LN_2, total
+    return norm, gl.fma(_log2(total), LN_2, top * scale), total

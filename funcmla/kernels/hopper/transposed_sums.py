@@ -8,6 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from funcmla.kernels.device.decode_work import slot_lses, slot_scales, slot_sums
+from funcmla.kernels.device.nodes import Place, root_lse, root_values
+from funcmla.kernels.device.segments import climb
 from funcmla.kernels.hopper.copies import as_in_slots
 from funcmla.kernels.hopper.layouts import each_column, each_row
 
@@ -37,6 +39,17 @@ def scaled(blocks, factors):
 
 
 @gluon.jit
+def _store_block(base, rows, values, FIRST: gl.constexpr, LATENT: gl.constexpr):
+    layout: gl.constexpr = values.type.layout
+    row = gl.arange(0, values.shape[0], each_row(layout))
+    columns = gl.arange(0, values.shape[1], each_column(layout))
+    # Only bits 1 and 2 of a row depend on the thread. The rest become constants in the stores.
+    own, fixed = (row & 6)[:, None], (row & -7)[:, None]
+    at = base + (own * LATENT + columns[None, :]) + (fixed * LATENT + FIRST)
+    gl.store(at, values.to(base.dtype.element_ty), fixed < rows - own)
+
+
+@gluon.jit
 def _store(
     base, first_row, rows, sums, FIRST: gl.constexpr, LATENT: gl.constexpr, NARROW: gl.constexpr
 ):
@@ -48,12 +61,7 @@ def _store(
         values = both.permute((1, 0, 2)).reshape([ROWS, WIDTH])
         if NARROW:
             values = as_in_slots(values)
-        row = gl.arange(0, ROWS, each_row(values.type.layout))
-        columns = gl.arange(0, WIDTH, each_column(values.type.layout))
-        # Only bits 1 and 2 of a row depend on the thread. The rest become constants in the stores.
-        own, fixed = (row & 6)[:, None], (row & -7)[:, None]
-        at = base + (own * LATENT + columns[None, :]) + (fixed * LATENT + (FIRST + block * WIDTH))
-        gl.store(at, values.to(base.dtype.element_ty), fixed < rows - own)
+        _store_block(base, rows, values, FIRST + block * WIDTH, LATENT)
 
 
 @gluon.jit
@@ -66,6 +74,26 @@ def store_columns(
     else:
         base = slot_sums(split, NARROW)
         _store(base, piece.slot * split.rows, piece.rows, sums, FIRST, LATENT, NARROW)
+
+
+@gluon.jit
+def store_segment(results, piece, unit, tile, depth, node, SIDE: gl.constexpr, SHAPE: gl.constexpr):
+    """Takes a leaf of half of the columns, in blocks of [rows, 64]. Returns the stack's depth."""
+    split, out, lse = results
+    layout: gl.constexpr = node.blocks[0].type.layout
+    row, columns = gl.arange(0, SHAPE.rows, each_row(layout)), ()
+    for i in gl.static_range(len(node.blocks)):
+        columns += (SIDE * SHAPE.strip + 64 * i + gl.arange(0, 64, each_column(layout)),)
+    place, lane = Place(row, row < piece.rows, SIDE, columns), gl.program_id(0)
+    root, is_whole, depth = climb(split, lane, piece, unit, tile, depth, node, place, SHAPE)
+    if is_whole:
+        base = out.base + piece.first_row.to(gl.int64) * SHAPE.latent
+        for i in gl.static_range(len(node.blocks)):
+            values = root_values(root, i)
+            _store_block(base, piece.rows, values, 2 * SIDE * SHAPE.strip + 128 * i, SHAPE.latent)
+        if SIDE == 0:
+            gl.store(lse + piece.first_row + row, root_lse(root), place.live)
+    return depth
 
 
 @gluon.jit
