@@ -225,8 +225,7 @@ def _cut_at_units(walk, requests, split, item, tile_zero, KEYS: tl.constexpr):
         parts = (last_at // walk.share).to(tl.int32) - first_part + 1
         slot = first_unit_slot(split, walk.lane, tile_zero, first_part, unit)
         if (parts > 1) & (part >= first_part) & (part < first_part + parts):
-            fields = item.first_row, item.rows, first_part, parts
-            fields += (slot, first_unit, last_unit)
+            fields = item.first_row, item.rows, first_part, parts, slot, first_unit, last_unit
             own = first_slot(split, walk.lane) + (part == first_part).to(tl.int32)
             _store_record(split, own, fields)
         slot += (low >> unit) - first_unit

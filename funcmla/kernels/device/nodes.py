@@ -42,14 +42,17 @@ class Place(NamedTuple):
 
 @triton.jit
 def packed(even, odd):
-    low = even.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32)
-    return low | odd.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+    """Only Hopper's kernels pack words. In plain Triton, each half would take a register."""
+    PTX: tl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return tl.inline_asm_elementwise(PTX, "=r,f,f", [even, odd], tl.uint32, True, 1)
 
 
 @triton.jit
 def unpacked(words):
-    even = words.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-    return even, (words >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    PTX: tl.constexpr = """{
+        .reg .b16 even, odd; mov.b32 {even, odd}, $2; cvt.f32.f16 $0, even; cvt.f32.f16 $1, odd;
+    }"""
+    return tl.inline_asm_elementwise(PTX, "=f,=f,r", [words], (tl.float32, tl.float32), True, 1)
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 """Passing each segment's norms and LSEs from the scoring group to the two summing groups.
 
-Shared memory has no room for a second ring. So invariant decode keeps one segment's in the first two
-entries of `norms`. The first barrier of `summed` says that they are there, and the next two that
-each summing group has read them.
+Shared memory has no room for a second ring. So invariant decode keeps one segment's in the first
+two entries of `norms`. The first barrier of `summed` says that they are there, and the next two
+that each summing group has read them.
 """
 
 from triton.experimental import gluon
