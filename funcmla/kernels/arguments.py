@@ -155,8 +155,8 @@ class NodeShape:
 
     @property
     def scalars(self) -> int:
-        """Returns a slot's: three a row for each strip of decode, and then of `combine_nodes`."""
-        return 3 * self.rows * (self.strips + -(-self.words // MERGED_WORDS))
+        """Returns a slot's: four a row, for each strip of decode, and then of `combine_nodes`."""
+        return 4 * self.rows * (self.strips + -(-self.words // MERGED_WORDS))
 
 
 class Tree(NamedTuple):
@@ -165,8 +165,9 @@ class Tree(NamedTuple):
     segment: int  # the log2 of its tiles
     units: int  # the most that a share is long
     depth: int  # of a stack
+    read_once: int  # whether a typical request is one item
     words: View
-    scalars: Tensor  # float32 [slots, strips, 3, rows]
+    scalars: Tensor  # float32 [slots, strips, rows, 4]
 
 
 class Split(NamedTuple):

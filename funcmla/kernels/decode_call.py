@@ -19,6 +19,9 @@ from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import SHARE_UNITS, node_slots, partial_floats, segment_keys, stack_depth
 
 
+HELPERS = 4
+
+
 class Decode(NamedTuple):
     q_latent: Tensor
     q_rope: Tensor
@@ -75,7 +78,14 @@ def _tree(target: Target, call: Decode, shape: NodeShape, lanes: int, parts: int
     dtype = torch.uint32 if shape.narrow else torch.float32
     words = call.empty(slots * shape.rows * shape.stride, dtype=dtype, device=device)
     scalars = call.empty(slots * shape.scalars, dtype=torch.float32, device=device)
-    return Tree((segment // shape.keys).bit_length() - 1, SHARE_UNITS, depth, dense(words), scalars)
+    return Tree(
+        (segment // shape.keys).bit_length() - 1,
+        SHARE_UNITS,
+        depth,
+        int(call.rows <= lanes * shape.rows),
+        dense(words),
+        scalars,
+    )
 
 
 def _combining(target: Target, decode: dict[str, Any], grid: tuple[int, int]) -> Launch:
@@ -86,7 +96,12 @@ def _combining(target: Target, decode: dict[str, Any], grid: tuple[int, int]) ->
     options = {"num_warps": 4, "num_stages": 1, **dependent}
     if decode["split"].tree is not None:
         arguments = {name: decode[name] for name in ("split", "out", "lse", "SHAPE")}
-        return Launch(combine_nodes, grid, arguments | {"EARLY": early}, options)
+        return Launch(
+            combine_nodes,
+            grid,
+            arguments | {"EARLY": early},
+            options | ({"maxnreg": 128} if early else {}),
+        )
     arguments = {name: decode[name] for name in ("split", "out", "lse", "LATENT")}
     any_keys = decode["requests"].any_keys
     arguments["skipping"] = None if any_keys is None else (any_keys, decode["lse"].numel())
@@ -147,7 +162,7 @@ def launch_split(
     arguments = arguments | inputs | results
     launch(Launch(kernel, (lanes * across, parts), arguments, options))
     if even is None or even[0] % even[2]:  # otherwise no item was split
-        helpers = min(2 * -(-min(rows, call.rows) // 8), 8)
+        helpers = 2 * HELPERS if tree else min(2 * -(-min(rows, call.rows) // 8), 8)
         launch(_combining(target, arguments, (lanes * helpers, parts)))
     for other in other_tiles:
         launch(Launch(kernel, (0, 0), arguments | other.arguments, other.options))

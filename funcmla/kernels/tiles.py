@@ -272,9 +272,11 @@ def prefill_tile(
     return tile
 
 
-def projection_tile(itemsize: int) -> Tile:
-    """`keys` are the inner columns of a step. It fits the least shared memory of any target."""
-    return Tile(64, 64, 4, 3, block=64) if itemsize == 2 else Tile(32, 32, 4, 2, block=32)
+def projection_tile(target: Target, itemsize: int) -> Tile:
+    """`keys` are the inner columns of a step."""
+    if itemsize > 2:
+        return Tile(32, 32, 4, 2, block=32)
+    return Tile(128, 64, 8, 3, block=128) if target.capability else Tile(64, 64, 4, 2, block=64)
 
 
 @cache

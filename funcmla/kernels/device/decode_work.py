@@ -283,9 +283,9 @@ def read_record(split, slot):
 
 @triton.jit
 def read_units(split, slot):
-    """Returns the rest of an invariant item's record: its first slot, first unit and last unit."""
-    record = _record(split, slot)
-    return tl.load(record + 4), tl.load(record + 5), tl.load(record + 6)
+    """Returns what `read_record` does, and the item's first slot, first unit and last unit."""
+    more = _record(split, slot) + 4
+    return read_record(split, slot) + (tl.load(more), tl.load(more + 1), tl.load(more + 2))
 
 
 @triton.jit

@@ -41,10 +41,13 @@ class Place(NamedTuple):
 
 
 @triton.jit
-def packed(even, odd):
+def packed(even, odd, factor):
     """Only Hopper's kernels pack words. In plain Triton, each half would take a register."""
-    PTX: tl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;"
-    return tl.inline_asm_elementwise(PTX, "=r,f,f", [even, odd], tl.uint32, True, 1)
+    PTX: tl.constexpr = """{
+        .reg .f32 even, odd; mul.f32 even, $1, $3; mul.f32 odd, $2, $3;
+        cvt.rn.f16x2.f32 $0, odd, even;
+    }"""
+    return tl.inline_asm_elementwise(PTX, "=r,f,f,f", [even, odd, factor], tl.uint32, True, 1)
 
 
 @triton.jit
@@ -66,11 +69,12 @@ def leaf(lse, scale, blocks):
 @triton.jit
 def _mixed(left, right, left_share, right_share):
     if left.dtype == tl.uint32:
-        a, b = unpacked(left), unpacked(right)
-        even = tl.fma(a[0], left_share, b[0] * right_share)
-        return packed(even, tl.fma(a[1], left_share, b[1] * right_share))
+        PTX: tl.constexpr = "{ .reg .b32 x; mul.rn.f16x2 x, $2, $4; fma.rn.f16x2 $0, $1, $3, x; }"
+        shares = packed(left_share, left_share, 1.0), packed(right_share, right_share, 1.0)
+        operands = [left, right, shares[0][:, None], shares[1][:, None]]
+        return tl.inline_asm_elementwise(PTX, "=r,r,r,r,r", operands, tl.uint32, True, 1)
     else:
-        return tl.fma(left, left_share, right * right_share)
+        return tl.fma(left, left_share[:, None], right * right_share[:, None])
 
 
 @triton.jit
@@ -83,7 +87,7 @@ def merged(left, right):
     inverse = ((254 << 23) - power).to(tl.float32, bitcast=True)
     shares, values = (a * (left.scale * inverse), b * (right.scale * inverse)), ()
     for i in tl.static_range(len(left.blocks)):
-        values += (_mixed(left.blocks[i], right.blocks[i], shares[0][:, None], shares[1][:, None]),)
+        values += (_mixed(left.blocks[i], right.blocks[i], shares[0], shares[1]),)
     total = tl.fma(a, left.total, b * right.total)
     return Node(top, total, power.to(tl.float32, bitcast=True), values)
 
@@ -113,7 +117,7 @@ def _pointers(tree, slot, place, SHAPE: tl.constexpr):
     A slot is `[words / RUN, rows, RUN]`, so that a warp's rows of an accumulator are adjacent.
     """
     slot, blocks = slot.to(tl.int64), ()
-    scalars = tree.scalars + (slot * SHAPE.scalars + (place.strip * 3 * SHAPE.rows + place.row))
+    scalars = tree.scalars + (slot * SHAPE.scalars + (place.strip * SHAPE.rows + place.row) * 4)
     rows = (tree.words.base + (slot * (SHAPE.rows * SHAPE.stride) + place.row * RUN))[:, None]
     for i in tl.static_range(len(place.columns)):
         column = tl.expand_dims(place.columns[i], -2)
@@ -126,8 +130,8 @@ def load_node(tree, slot, place, SHAPE: tl.constexpr):
     """Rows that are not live are empty."""
     scalars, blocks = _pointers(tree, slot, place, SHAPE)
     live, values = place.live, ()
-    top, total = tl.load(scalars, live, FLOOR), tl.load(scalars + SHAPE.rows, live, 0.0)
-    scale = tl.load(scalars + 2 * SHAPE.rows, live, 0.0)
+    top, total = tl.load(scalars, live, FLOOR), tl.load(scalars + 1, live, 0.0)
+    scale = tl.load(scalars + 2, live, 0.0)
     for i in tl.static_range(len(blocks)):
         values += (tl.load(blocks[i], within(live, place.columns[i], SHAPE.words), 0),)
     return Node(top, total, scale, values)
@@ -137,6 +141,6 @@ def load_node(tree, slot, place, SHAPE: tl.constexpr):
 def store_node(tree, slot, place, node, SHAPE: tl.constexpr):
     scalars, blocks = _pointers(tree, slot, place, SHAPE)
     for i in tl.static_range(3):
-        tl.store(scalars + i * SHAPE.rows, node[i], place.live)
+        tl.store(scalars + i, node[i], place.live)
     for i in tl.static_range(len(blocks)):
         tl.store(blocks[i], node.blocks[i], within(place.live, place.columns[i], SHAPE.words))

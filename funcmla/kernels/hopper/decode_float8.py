@@ -59,10 +59,10 @@ def _leaf(shared, n, sums, cache_scale, SIDE: gl.constexpr):
     stored_scale, words = load_scale(cache_scale), ()
     factor, scale = fitting(448 * stored_scale, 14)
     by_row: gl.constexpr = each_column(sums[0].type.layout)
-    norm, row_lse = take_ends(shared, n, SIDE, by_row, by_row)
-    sums = scaled(sums, norm * (stored_scale * factor))
+    norm, row_lse = take_ends(shared, n, SIDE, by_row)
+    factor = (norm * (stored_scale * factor))[None, :]
     for i in gl.static_range(0, len(sums), 2):
-        words += (packed(sums[i], sums[i + 1]).permute((1, 0)),)
+        words += (packed(sums[i], sums[i + 1], factor).permute((1, 0)),)
     return leaf(gl.convert_layout(row_lse, each_row(words[0].type.layout), True), scale, words)
 
 
@@ -90,10 +90,8 @@ def _sum(
             while tile < stop:
                 count = segment_end(split.tree, tile, stop) - tile
                 sums = _add_tiles(shared, softmax, first, first + count, SIDE)
-                node, again = (
-                    _leaf(shared, segments, sums, cache_scale, SIDE),
-                    announced(shared, pieces),
-                )
+                again = announced(shared, pieces)
+                node = _leaf(shared, segments, sums, cache_scale, SIDE)
                 depth = store_segment(results, again, unit, tile, depth, node, SIDE, SHAPE)
                 first, tile, segments = first + count, tile + count, segments + 1
         pieces += 1

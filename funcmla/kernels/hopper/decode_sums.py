@@ -95,21 +95,27 @@ def _in_fours(words):
 
 
 @gluon.jit
-def _as_words(sums):
+def _as_words(sums, factor):
     """Returns float16 pairs, in the order that lets a thread move four words at once."""
     even, odd = gl.split(shuffled(sums, 4).reshape([64, sums.shape[1] // 2, 2]))
-    return gl.convert_layout(packed(even, odd), _in_fours(even.shape[1]), assert_trivial=True)
+    layout: gl.constexpr = _in_fours(even.shape[1])
+    even, odd = gl.convert_layout(even, layout, True), gl.convert_layout(odd, layout, True)
+    return packed(even, odd, factor[:, None])
 
 
 @gluon.jit
 def _leaf(shared, n, sums, SIDE: gl.constexpr):
     """Returns the n-th segment's node. As float16, it leaves registers to load another into."""
     by_row: gl.constexpr = each_row(_in_fours(sums[0].shape[1] // 2))
-    norm, row_lse = take_ends(shared, n, SIDE, each_row(sums[0].type.layout), by_row)
-    factor, scale = fitting(_largest(sums) * norm, 14)
-    words = _as_words(sums[0] * (factor * norm)[:, None])
-    words = words, _as_words(sums[1] * (factor * norm)[:, None])
-    return leaf(row_lse, gl.convert_layout(scale, by_row, assert_trivial=True), words)
+    # Sums of magnitudes issue twice as fast as maxima, and float16 has the range to spare.
+    bound = gl.sum(gl.abs(sums[0]), 1) + gl.sum(gl.abs(sums[1]), 1)
+    norm, row_lse = take_ends(shared, n, SIDE, by_row)
+    factor, scale = fitting(gl.convert_layout(bound, by_row, True) * norm, 14)
+    factor *= norm
+    low, high = _as_words(sums[0], factor), _as_words(sums[1], factor)
+    # Packed straight into the runs of four registers that a store takes, the words would spill.
+    zero = (n >> 31).to(gl.uint32)
+    return leaf(row_lse, scale, (low ^ zero, high ^ zero))
 
 
 @gluon.jit
@@ -160,7 +166,7 @@ def sum_half(
             while tile < stop:
                 count = segment_end(split.tree, tile, stop) - tile
                 sums = _add_tiles(shared, split, first, first + count, pieces, ROW_BYTES, SIDE)
-                node, again = _leaf(shared, segments, sums, SIDE), announced(shared, pieces)
+                again, node = announced(shared, pieces), _leaf(shared, segments, sums, SIDE)
                 depth = _store_segment(results, again, unit, tile, depth, node, SIDE, SHAPE)
                 first, tile, segments = first + count, tile + count, segments + 1
         pieces += 1

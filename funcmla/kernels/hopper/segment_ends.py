@@ -23,9 +23,9 @@ def give_ends(shared, n, norm, lse):
 
 
 @gluon.jit
-def take_ends(shared, n, SIDE: gl.constexpr, norm_layout: gl.constexpr, lse_layout: gl.constexpr):
+def take_ends(shared, n, SIDE: gl.constexpr, layout: gl.constexpr):
     mbarrier.wait(shared.summed.index(0), n & 1)
-    norm, lse = shared.norms.index(0).load(norm_layout), shared.norms.index(1).load(lse_layout)
+    norm, lse = shared.norms.index(0).load(layout), shared.norms.index(1).load(layout)
     barrier()
     mbarrier.arrive(shared.summed.index(1 + SIDE))
     return norm, lse

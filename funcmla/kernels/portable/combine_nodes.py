@@ -1,14 +1,14 @@
 """Finishing the tree of each item that invariant decode split over several programs.
 
-The programs are laid out as `combine`'s are. A task is a strip of some rows of all of an item's
-units. It climbs three levels at a time, and leaves each new node in the slot of its first unit.
+A task is a strip of some rows of all of an item's units. It climbs three levels at a time, and
+leaves the new nodes in the item's first slots.
 """
 
 import triton
 import triton.language as tl
 
 from funcmla.kernels.arguments import MERGED_WORDS
-from funcmla.kernels.device.decode_work import read_record, read_units
+from funcmla.kernels.device.decode_work import first_slot, read_units
 from funcmla.kernels.device.dependent_launch import wait_for_previous_kernel
 from funcmla.kernels.device.nodes import (
     Node,
@@ -37,20 +37,13 @@ def _merge_run(nodes, FIRST: tl.constexpr, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _slot_of(units, node, level):
-    first_slot, first_unit, _ = units
-    return first_slot + tl.maximum((node << level) - first_unit, 0)
-
-
-@triton.jit
-def _parents(tree, units, level, parent, place, SHAPE: tl.constexpr):
-    """Returns each line's node three levels above `level`."""
-    nodes = ()
+def _merge_eight(tree, base, count, first, place, SHAPE: tl.constexpr):
+    """Merges each line's nodes from `first` on, of which only 0 to `count` - 1 exist."""
+    slot, nodes = (base + first).to(tl.int64), ()
     for i in tl.static_range(8):
-        node = parent * 8 + i
-        live = place.live & (node >= units[1] >> level) & (node <= units[2] >> level)
+        live = place.live & ((first + i).to(tl.uint32) < count.to(tl.uint32))
         own = Place(place.row, live, place.strip, place.columns)
-        nodes += (load_node(tree, _slot_of(units, node, level), own, SHAPE),)
+        nodes += (load_node(tree, slot + i, own, SHAPE),)
     return _merge_run(nodes, 0, 8)
 
 
@@ -69,49 +62,46 @@ def _store_root(out, lse, row, live, strip, root, SHAPE: tl.constexpr):
 
 
 @triton.jit
-def _run_task(tree, out, lse, first_row, units, top_row, rows, strip, SHAPE: tl.constexpr):
+def _run_task(tree, out, lse, record, top_row, rows, strip, SHAPE: tl.constexpr):
     """Merges `rows` of an item's rows, from `top_row` on."""
-    columns, level, count = (tl.arange(0, STRIP) + strip * STRIP,), rows * 0, rows * 0
+    first_row, _, _, _, base, low, high = record
+    columns, parents = (tl.arange(0, STRIP) + strip * STRIP,), rows * 0
     # The scalars of decode's strip are read by other tasks too, so new ones go elsewhere.
-    source, own = strip * STRIP // SHAPE.strip + level, strip + SHAPE.strips + level
-    while count != 1:
-        first_parent = units[1] >> level + 3
-        count = (units[2] >> level + 3) - first_parent + 1
-        for first in range(0, rows * count, LINES):
-            line = tl.arange(0, LINES) + first
-            row, parent, live = (
-                top_row + line // count,
-                first_parent + line % count,
-                line < rows * count,
-            )
-            node = _parents(tree, units, level, parent, Place(row, live, source, columns), SHAPE)
-            if count == 1:
-                _store_root(out, lse, first_row + row, live, strip, node, SHAPE)
+    source, own = parents + strip * STRIP // SHAPE.strip, parents + strip + SHAPE.strips
+    while parents != 1:
+        parents = (high >> 3) - (low >> 3) + 1
+        for first in range(0, rows * parents, LINES):
+            line = (tl.arange(0, LINES) + first).to(tl.uint32)
+            row = (line // parents.to(tl.uint32)).to(tl.int32)
+            parent, live = line.to(tl.int32) - row * parents, row < rows
+            child, place = parent * 8 - (low & 7), Place(top_row + row, live, source, columns)
+            node = _merge_eight(tree, base, high - low + 1, child, place, SHAPE)
+            if parents == 1:
+                _store_root(out, lse, first_row + place.row, live, strip, node, SHAPE)
             else:
                 tl.debug_barrier()
-                slot = _slot_of(units, parent, level + 3)
-                store_node(tree, slot, Place(row, live, own, columns), node, SHAPE)
+                place = Place(place.row, live, own, columns)
+                store_node(tree, base + parent, place, node, SHAPE)
                 tl.debug_barrier()
-        level, source = level + 3, own
+        low, high, source = low >> 3, high >> 3, own
 
 
 @triton.jit
 def combine_nodes(split, out, lse, SHAPE: tl.constexpr, EARLY: tl.constexpr):
+    """Each record that decode may have written has several helper programs."""
     STRIPS: tl.constexpr = (SHAPE.words + STRIP - 1) // STRIP
-    lane, helper = tl.program_id(0) % split.lanes, tl.program_id(0) // split.lanes
-    helpers, slot = tl.num_programs(0) // split.lanes, 2 * (tl.program_id(1) * split.lanes + lane)
+    lane, index = tl.program_id(0) % split.lanes, tl.program_id(0) // split.lanes
+    helper, helpers = index // 2, tl.num_programs(0) // split.lanes // 2
     if EARLY:
         wait_for_previous_kernel()
-    first = read_record(split, slot) + read_units(split, slot)
-    record = read_record(split, slot + 1) + read_units(split, slot + 1)
-    halved = ((first[3] > 0) & (record[3] > 0)).to(tl.int32)
-    if (first[3] > 0) & (helper & halved == 0):
-        record = first
-    first_row, rows, first_part, parts, first_slot, first_unit, last_unit = record
+    record = read_units(split, first_slot(split, lane) + index % 2)
+    _, rows, first_part, parts, _, low, high = record
     if parts > 0:
-        each = tl.maximum(LINES // ((last_unit >> 3) - (first_unit >> 3) + 1), 1)
-        start = tl.program_id(1) - first_part + (helper >> halved) * parts
-        for task in range(start, ceil_div(rows, each) * STRIPS, (helpers >> halved) * parts):
-            top_row, units = task // STRIPS * each, (first_slot, first_unit, last_unit)
+        # A task has enough rows to fill the lines, and to be a program's only one.
+        programs, filling = parts * helpers, LINES // ((high >> 3) - (low >> 3) + 1)
+        each = tl.maximum(ceil_div(rows, tl.maximum(programs // STRIPS, 1)), filling)
+        start = tl.program_id(1) - first_part + helper * parts
+        for task in range(start, ceil_div(rows, each) * STRIPS, programs):
+            top_row = task // STRIPS * each
             count = tl.minimum(rows - top_row, each)
-            _run_task(split.tree, out, lse, first_row, units, top_row, count, task % STRIPS, SHAPE)
+            _run_task(split.tree, out, lse, record, top_row, count, task % STRIPS, SHAPE)

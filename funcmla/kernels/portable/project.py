@@ -35,7 +35,7 @@ def project_heads(
 
 def project(launch: Launcher, target: Target, x: Tensor, matrices: Tensor, out: Tensor) -> None:
     (tokens, heads, inner), outer = x.shape, out.shape[2]
-    tile = projection_tile(x.itemsize)
+    tile = projection_tile(target, x.itemsize)
     arguments = {
         "x": view(x),
         "matrices": view(matrices),
