@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from funcmla.testing.cases import MODELS, Case, Inputs, Values, Widths
+from funcmla.testing.lives import InvarianceTrial, Life
 from funcmla.testing.nesting import Nesting
 from funcmla.testing.ranks import shard_cache, simulate_ranks
 from funcmla.testing.reference import oracle
@@ -16,6 +17,7 @@ from funcmla.testing.trials import Trial
 
 if TYPE_CHECKING:
     from funcmla.testing.conformance import check, check_merges
+    from funcmla.testing.invariance import check_invariance
     from funcmla.testing.transform_laws import check_transform
 
 __all__ = [
@@ -23,6 +25,8 @@ __all__ = [
     "TOLERANCES",
     "Case",
     "Inputs",
+    "InvarianceTrial",
+    "Life",
     "Nesting",
     "NestingTrial",
     "Trial",
@@ -30,6 +34,7 @@ __all__ = [
     "Widths",
     "assert_equal_states",
     "check",
+    "check_invariance",
     "check_merges",
     "check_transform",
     "oracle",
@@ -39,6 +44,7 @@ __all__ = [
 ]
 _NEED_HYPOTHESIS = {
     "check": "conformance",
+    "check_invariance": "invariance",
     "check_merges": "conformance",
     "check_transform": "transform_laws",
 }

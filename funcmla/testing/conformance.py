@@ -50,7 +50,7 @@ def check(
     `reference` takes the oracle's place: it is like `make`, and its function gets the whole cache
     in float64. `against_itself` is what `check_merges` sets.
     """
-    _check_make("make", make)
+    check_make("make", make)
     truth: dict[str, Any] = {"mask_mod": mask_mod, "score_mod": score_mod, "reference": reference}
     truth = {name: value for name, value in truth.items() if value is not None}
     _check_truth(truth, against_itself)
@@ -114,17 +114,19 @@ def _check_truth(truth: dict[str, Any], against_itself: bool) -> None:
         if not callable(value):
             raise TypeError(f"{name} must be a function or None, got {type(value).__name__}")
     if "reference" in truth:
-        _check_make("reference", truth["reference"])
+        check_make("reference", truth["reference"])
     if len(named := [*truth, *["against_itself"] * against_itself]) > 1 and (
         against_itself or "reference" in truth
     ):
         raise ValueError(f"{' and '.join(named)} each say what the right answer is; give one")
 
 
-def _check_make(name: str, make: Any) -> None:
-    message = f"{name} must take a scale and return an attention function, as attention does"
+def check_make(name: str, make: Any, *group: object) -> None:
+    given = "a scale and a group," if group else "a scale"
+    message = f"{name} must take {given} and return an attention function"
+    message += "" if group else ", as attention does"
     try:
-        made = make(1.0)
+        made = make(1.0, *group)
     except TypeError as error:
         raise TypeError(message) from error
     if not callable(made):

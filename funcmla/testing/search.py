@@ -1,7 +1,7 @@
 """Drawing cases until a law fails, and reporting the smallest that does."""
 
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from random import Random
 from typing import TypeVar
 
@@ -81,6 +81,19 @@ def smallest_failure(
     except NoSuchExample:
         return None
     return smallest, errors[smallest]
+
+
+def shrunk(
+    trial: T, error: Exception, run: Callable[[T], None], simpler: Callable[[T], Iterable[T]]
+) -> tuple[T, Exception]:
+    """Follows `simpler` trials for as long as one fails. It suits those that a seed has drawn."""
+    deadline, candidates = time.monotonic() + SHRINK_SECONDS, iter(simpler(trial))
+    while time.monotonic() < deadline and (candidate := next(candidates, None)) is not None:
+        try:
+            run(candidate)
+        except Exception as found:
+            trial, error, candidates = candidate, found, iter(simpler(candidate))
+    return trial, error
 
 
 def report(law: str, findings: Sequence[str], error: Exception, given: str, code: str) -> str:
