@@ -2,7 +2,9 @@
 
 import importlib.util
 import os
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -74,3 +76,10 @@ def device():
 )
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def rows_summed_alike(monkeypatch):
+    """Keeps the interpreter's products from BLAS, which may sum a row by its place in the tile."""
+    if not ON_GPU:
+        monkeypatch.setattr(np, "matmul", partial(np.einsum, "...ik,...kj->...ij"))
