@@ -30,6 +30,10 @@ class VerifyRanks(Expression):
     f: Expression
     group: Group
 
+    @property
+    def invariant(self) -> bool:  # type: ignore[override]
+        return self.f.invariant
+
     def check(self, ops: Primitives, call: Call) -> None:
         # Before `f`'s own checks, which ranks that disagree might not all fail.
         if call.device.type != "meta":
