@@ -223,3 +223,23 @@ def test_float8_saturates_and_every_byte_reads_back(backend, device, stored):
         fm.append(cache, batch, rows, donate=False, backend=backend), batch, backend=backend
     )
     torch.testing.assert_close(again.rows, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.usefixtures("rows_summed_alike")
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        pytest.param("triton", marks=pytest.mark.kernels),
+        pytest.param("hopper", marks=pytest.mark.hopper),
+    ],
+)
+def test_invariance_holds_at_prefix_hits_and_step_boundaries(kernels, device):
+    sizes = (16, Widths()) if device == "cuda" else (1, Widths(32, 16, 16, 16))
+    case = Case((1500,), (1500,), *sizes)
+    q, cache, batch, weights = case.inputs(BF16, device)
+    mla = fm.mla(case.scale, backend=kernels, invariant=True)
+    whole = mla(q, cache, batch, weights)
+    for cached in (1024, 1499):
+        step = fm.host_batch([1500 - cached], [1500], batch.block_table)
+        rest = fm.State(whole.out[cached:], whole.lse[cached:])
+        assert_same_bits(mla(q[cached:], cache, step, weights), rest)
