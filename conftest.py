@@ -2,9 +2,7 @@
 
 import importlib.util
 import os
-from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -76,10 +74,3 @@ def device():
 )
 def backend(request):
     return request.param
-
-
-@pytest.fixture
-def rows_summed_alike(monkeypatch):
-    """Keeps the interpreter's products from BLAS, which may sum a row by its place in the tile."""
-    if not ON_GPU:
-        monkeypatch.setattr(np, "matmul", partial(np.einsum, "...ik,...kj->...ij"))

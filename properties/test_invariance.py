@@ -24,7 +24,6 @@ from properties.settings import BF16, F16, F32, Setting
 from properties.sparse_cases import Sparse, Stored
 from properties.storage import E4M3
 
-pytestmark = pytest.mark.usefixtures("rows_summed_alike")
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 EXAMPLES = settings().max_examples

@@ -103,6 +103,13 @@ def prefix(backend: str, device: torch.device) -> list[Tensor]:
     return results
 
 
+def invariant(backend: str, device: torch.device) -> list[Tensor]:
+    """Requests of several segments are split, and the projections are kernels too."""
+    case = Case((1, 1, 1), (1300, 70, 600), page_size=64)
+    attend = fm.mla(case.scale, backend=backend, invariant=backend != "torch")
+    return comparable(attend(*_inputs(case, device)))
+
+
 def mods(backend: str, device: torch.device) -> list[Tensor]:
     case, document = Case((1, 70), (200, 150), heads=2, page_size=64), torch.arange(200) // 50
     document, window = document.to(device), fm.sliding_window(40)
@@ -187,6 +194,7 @@ CHECKS: dict[str, Check] = {
     "decode-e4m3fnuz": partial(decode, torch.float8_e4m3fnuz),
     "decode-packed": partial(decode, PACKED),
     "decode-pages": partial(decode, BF16, page_size=1),
+    "invariant": invariant,
     "prefix": prefix,
     "mods": mods,
     "prefill": prefill,

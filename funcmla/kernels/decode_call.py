@@ -19,9 +19,6 @@ from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import SHARE_UNITS, node_slots, partial_floats, segment_keys, stack_depth
 
 
-HELPERS = 4
-
-
 class Decode(NamedTuple):
     q_latent: Tensor
     q_rope: Tensor
@@ -78,34 +75,23 @@ def _tree(target: Target, call: Decode, shape: NodeShape, lanes: int, parts: int
     dtype = torch.uint32 if shape.narrow else torch.float32
     words = call.empty(slots * shape.rows * shape.stride, dtype=dtype, device=device)
     scalars = call.empty(slots * shape.scalars, dtype=torch.float32, device=device)
-    return Tree(
-        (segment // shape.keys).bit_length() - 1,
-        SHARE_UNITS,
-        depth,
-        int(call.rows <= lanes * shape.rows),
-        dense(words),
-        scalars,
-    )
+    level, read_once = (segment // shape.keys).bit_length() - 1, call.rows <= lanes * shape.rows
+    return Tree(level, SHARE_UNITS, depth, int(read_once), dense(words), scalars)
 
 
 def _combining(target: Target, decode: dict[str, Any], grid: tuple[int, int]) -> Launch:
     """Returns the launch that merges what a decode kernel with these arguments has split."""
-    narrow, early = decode.get("NARROW", False), target.capability >= 90
-    # With 64 registers, all of its programs start at once.
-    dependent = {"launch_pdl": True, "maxnreg": 64} if early else {}
+    early, has_tree = target.capability >= 90, decode["split"].tree is not None
+    arguments = {name: decode[name] for name in ("split", "out", "lse")} | {"EARLY": early}
+    # With 64 registers, all of `combine`'s programs start at once. Eight nodes take more.
+    dependent = {"launch_pdl": True, "maxnreg": 128 if has_tree else 64} if early else {}
     options = {"num_warps": 4, "num_stages": 1, **dependent}
-    if decode["split"].tree is not None:
-        arguments = {name: decode[name] for name in ("split", "out", "lse", "SHAPE")}
-        return Launch(
-            combine_nodes,
-            grid,
-            arguments | {"EARLY": early},
-            options | ({"maxnreg": 128} if early else {}),
-        )
-    arguments = {name: decode[name] for name in ("split", "out", "lse", "LATENT")}
+    if has_tree:
+        return Launch(combine_nodes, grid, arguments | {"SHAPE": decode["SHAPE"]}, options)
     any_keys = decode["requests"].any_keys
     arguments["skipping"] = None if any_keys is None else (any_keys, decode["lse"].numel())
-    return Launch(combine, grid, arguments | {"NARROW": narrow, "EARLY": early}, options)
+    arguments |= {"LATENT": decode["LATENT"], "NARROW": decode.get("NARROW", False)}
+    return Launch(combine, grid, arguments, options)
 
 
 def launch_split(
@@ -138,7 +124,7 @@ def launch_split(
     lse = call.empty(tokens, heads, dtype=torch.float32, device=device)
     shape = arguments.get("SHAPE")
     tree = None if shape is None else _tree(target, call, shape, lanes, parts)
-    floats = parts * lanes * (16 if call.invariant else partial_floats(rows, latent))
+    floats = parts * lanes * partial_floats(0 if call.invariant else rows, latent)
     space = dense(call.empty(floats, dtype=torch.float32, device=device))
     results = {
         "split": Split(lanes, line_limit, rows, space, even, tree),
@@ -162,7 +148,7 @@ def launch_split(
     arguments = arguments | inputs | results
     launch(Launch(kernel, (lanes * across, parts), arguments, options))
     if even is None or even[0] % even[2]:  # otherwise no item was split
-        helpers = 2 * HELPERS if tree else min(2 * -(-min(rows, call.rows) // 8), 8)
+        helpers = 8 if tree else min(2 * -(-min(rows, call.rows) // 8), 8)
         launch(_combining(target, arguments, (lanes * helpers, parts)))
     for other in other_tiles:
         launch(Launch(kernel, (0, 0), arguments | other.arguments, other.options))

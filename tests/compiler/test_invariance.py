@@ -15,7 +15,7 @@ from properties.test_limits import AbsentRanks, Step, needed_and_bound
 from tests.helpers import BF16, assert_same_bits
 from tests.layer.test_layer import CONFIG, assert_close, make_params, prompts
 
-pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("rows_summed_alike")]
+pytestmark = pytest.mark.kernels
 ATTEND, GROUP = fm.attention(0.1), AbsentRanks(2)
 INVARIANT = fm.mla(0.1, backend="triton", invariant=True)
 SMALL = Case((3, 1), (300, 140), 2, Widths(32, 16, 16, 16))

@@ -225,7 +225,6 @@ def test_float8_saturates_and_every_byte_reads_back(backend, device, stored):
     torch.testing.assert_close(again.rows, wanted, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.usefixtures("rows_summed_alike")
 @pytest.mark.parametrize(
     "kernels",
     [

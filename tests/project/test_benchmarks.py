@@ -152,6 +152,7 @@ def test_each_kind_of_problem_has_the_right_answer(kind, device):
         "sweep",
         "route",
         "prefix_sweep",
+        "invariance",
         "host",
         "layer",
         "scaling",

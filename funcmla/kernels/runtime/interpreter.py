@@ -1,7 +1,8 @@
 """Running kernels on CPU tensors, under `TRITON_INTERPRET=1`.
 
 Triton's interpreter holds bfloat16 as integers, truncates when it narrows, keeps program ids in
-globals, and on 3.6 cannot loop under NumPy 2.4. For the length of a launch, this mends all that.
+globals, sums a product's rows unalike, and on 3.6 cannot loop under NumPy 2.4. For the length of a
+launch, this mends all that.
 """
 
 import threading
@@ -88,9 +89,12 @@ def _exact_cast(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _float32_dot(original: Callable[..., Any]) -> Callable[..., Any]:
-    def dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
+    def dot(builder: Any, a: Any, b: Any, sums: Any, *rest: Any) -> Any:
         a, b = (builder.cast_impl(operand, tl.float32) for operand in (a, b))
-        return original(builder, a, b, *rest)
+        # Given a whole tile, BLAS sums a row in an order that depends on its place there.
+        rows, added = (type(x)(x.data[..., None, :], x.dtype) for x in (a, sums))
+        by_row = original(builder, rows, type(b)(b.data[..., None, :, :], b.dtype), added, *rest)
+        return type(by_row)(by_row.data[..., 0, :], by_row.dtype)
 
     return dot
 
