@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funcmla.compiler.backends import Chosen, InTorch, Promises, inherit
 from funcmla.core import checks
 
 
@@ -19,6 +20,19 @@ def refuse(**options: object) -> None:
     for name, value in options.items():
         if value is not None:
             raise UnsupportedOptionError(f"{name} is not supported; leave it at its default")
+
+
+def invariant_kernels(*tensors: Tensor | None) -> Chosen:
+    """Returns the interpreter for `enable_batch_invariant`, which PyTorch cannot be."""
+    ops = inherit("auto", *tensors)
+    assert isinstance(ops, Chosen)
+    if isinstance(ops, InTorch):
+        raise UnsupportedOptionError(
+            f"enable_batch_invariant is not supported where {ops.reason}, as the call then runs in "
+            "PyTorch, whose bits depend on the batch; call it on a GPU, under torch.no_grad() and "
+            "in float32 or narrower, or leave it out"
+        )
+    return ops.keeping(Promises(invariant=True))
 
 
 def flag(name: str, value: object) -> bool:

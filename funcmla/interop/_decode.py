@@ -15,6 +15,7 @@ from funcmla.core.scoring import Query
 from funcmla.core.shard import Shard
 from funcmla.core.state import State, wide
 from funcmla.core.torch_modes import is_tracked, outside_the_graph
+from funcmla.interop._arguments import invariant_kernels
 from funcmla.interop._score_options import NO_OPTIONS, ScoreOptions
 
 
@@ -29,6 +30,7 @@ def decode_uniform(
     shard: Shard = UNSHARDED,
     options: ScoreOptions = NO_OPTIONS,
     query_lens: Tensor | None = None,
+    invariant: bool = False,
 ) -> State:
     """Returns the state of a decode in which every request has the same number of queries.
 
@@ -44,7 +46,7 @@ def decode_uniform(
     starts = torch.arange(0, (requests + 1) * step, step, dtype=torch.int32, device=content.device)
     lengths = starts, seq_lens, block_table, step, shard.rank, shard.world
     folded = (query_lens, heads) if fold else (None, 0)
-    out, lse = _attend(content, rope, cache.pages, *lengths, scale, *options, *folded)
+    out, lse = _attend(content, rope, cache.pages, *lengths, scale, *options, *folded, invariant)
     shape = requests, queries, heads
     return State(out.reshape(*shape, cache.latent_dim), lse.reshape(shape))
 
@@ -70,7 +72,8 @@ def decode_ragged(
     longest = min(max_query_len, tokens)
     if causal or longest <= 1 or not requests:
         lengths = query_start, seq_lens, block_table, longest, shard.rank, shard.world
-        return State(*_attend(q.content, q.rope, cache.pages, *lengths, scale, *options, None, 0))
+        rest = *lengths, scale, *options, None, 0, False
+        return State(*_attend(q.content, q.rope, cache.pages, *rest))
     # Unmasked queries must be folded into heads, which needs as many of them in every request.
     starts, token = query_start.long(), torch.arange(tokens, device=query_start.device)
     unowned = (token >= starts[-1])[:, None]
@@ -113,6 +116,7 @@ def _attend(
     slopes: Tensor | None,
     query_lens: Tensor | None,
     heads: int,
+    invariant: bool,
 ) -> tuple[Tensor, Tensor]:
     """Returns `(out, lse)` of causal attention.
 
@@ -124,8 +128,12 @@ def _attend(
         lengths = query_start, seq_lens, table, longest, rank, world
         tracked = is_tracked(latent, rope, pages, slopes)
         attend = partial(outside_the_graph, _attend) if tracked else _OPERATOR
-        out, lse = attend(latent, rope, pages, *lengths, scale, *options, query_lens, heads)
+        out, lse = attend(
+            latent, rope, pages, *lengths, scale, *options, query_lens, heads, invariant
+        )
         return out, lse
+    if invariant:
+        invariant_kernels(latent, rope, pages)
     cache = Cache(pages, latent_dim=latent.shape[2], rope_dim=rope.shape[2])
     shard = Shard(rank, world)
     batch = device_batch(
@@ -133,7 +141,7 @@ def _attend(
     )
     # A kept expression would keep the tensors that its mods hold.
     build = _kept if slopes is None and query_lens is None else _compiled
-    out, lse = build(scale, options, query_lens, heads)((latent, rope), cache, batch)
+    out, lse = build(scale, options, query_lens, heads, invariant)((latent, rope), cache, batch)
     return out.contiguous(), lse.contiguous()
 
 
@@ -142,13 +150,14 @@ def _compiled(
     fields: tuple[int, int, float, Tensor | None],
     query_lens: Tensor | None,
     heads: int,
+    invariant: bool,
 ) -> Jit:
     options = ScoreOptions(*fields)
     mask_mod, score_mod = options.mask_mod(causal=query_lens is None), options.score_mod()
     if query_lens is not None:
         mask_mod = mask_mod and _unfolding(mask_mod, query_lens, heads)
         score_mod = score_mod and _unfolding(score_mod, query_lens, heads)
-    return jit(attention(scale, mask_mod=mask_mod, score_mod=score_mod))
+    return jit(attention(scale, mask_mod=mask_mod, score_mod=score_mod), invariant=invariant)
 
 
 _kept = lru_cache(maxsize=64)(_compiled)

@@ -15,6 +15,7 @@ from funcmla.core.scoring import Scoring
 from funcmla.core.selection import select
 from funcmla.core.state import wide
 from funcmla.core.torch_modes import is_tracked, outside_the_graph, without_autocast
+from funcmla.interop._arguments import invariant_kernels
 from funcmla.interop._row_formats import V4_BYTES, unpack_v4
 
 
@@ -26,6 +27,7 @@ def attend_slots(
     scale: float,
     value: int,
     with_peaks: bool,
+    invariant: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns `out`, the LSE without the sinks, and each row's greatest score if that is wanted.
 
@@ -34,10 +36,11 @@ def attend_slots(
     if torch.compiler.is_compiling():
         tracked = is_tracked(q, sinks, *caches)
         attend = partial(outside_the_graph, attend_slots) if tracked else _OPERATOR
-        out, lse, peaks = attend(q, caches, lists, sinks, scale, value, with_peaks)
+        out, lse, peaks = attend(q, caches, lists, sinks, scale, value, with_peaks, invariant)
         return out, lse, peaks
     calls = [_call(q, pages, slots, value) for pages, slots in zip(caches, lists, strict=True)]
-    ops, scoring = inherit("auto", q, sinks, *caches), Scoring(scale, True, None, None)
+    ops = invariant_kernels(q, sinks, *caches) if invariant else inherit("auto", q, sinks, *caches)
+    scoring = Scoring(scale, True, None, None)
     peaks = q.new_full(q.shape[:2] if with_peaks else (0,), -math.inf, dtype=wide(q.dtype))
     with without_autocast(q.device):
         if len(calls) == 1:
@@ -71,7 +74,14 @@ _OPERATOR = torch.library.custom_op("funcmla::drop_in_sparse", attend_slots, mut
 
 @_OPERATOR.register_fake
 def _shapes(
-    q: Tensor, caches: object, lists: object, sinks: object, scale: float, value: int, peaks: bool
+    q: Tensor,
+    caches: object,
+    lists: object,
+    sinks: object,
+    scale: float,
+    value: int,
+    peaks: bool,
+    invariant: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     lse = q.new_empty(q.shape[:2], dtype=wide(q.dtype))
     return q.new_empty((*lse.shape, value)), lse, lse.new_empty(lse.shape if peaks else (0,))

@@ -48,6 +48,7 @@ class FlashMLASchedMeta:
         topk: int | None
         extra_page_block_size: int | None
         extra_topk: int | None
+        enable_batch_invariant: bool = False
 
     have_initialized: bool = False
     config: Config | None = None
@@ -95,8 +96,11 @@ def flash_mla_with_kvcache(
     With `indices`, each query sees the slots in its list, and those in its list for
     `extra_k_cache`. The table and `cache_seqlens` are then not read, and the caches may be packed.
     `attn_sink` changes `out` and not the LSE.
+
+    With `enable_batch_invariant`, a query's bits depend on neither the other requests nor the
+    other queries of its own. That needs the kernels, so it raises on a CPU and for gradients.
     """
-    arguments.refuse(enable_batch_invariant=enable_batch_invariant or None)
+    invariant = arguments.flag("enable_batch_invariant", enable_batch_invariant)
     checks.tensor("q", q, ("requests", "queries", "heads", "width"))
     value = _value_dim("head_dim_v", head_dim_v, q)
     arguments.check_out(out, q, value)
@@ -109,7 +113,9 @@ def flash_mla_with_kvcache(
     if indices is None:
         sparse = {"attn_sink": attn_sink, "topk_length": topk_length, "kv_format": kv_format}
         _refuse("without indices", **sparse, **extras, is_fp8_kvcache=is_fp8_kvcache or None)
-        result, lse = _dense(q, k_cache, block_table, cache_seqlens, value, scale, causal)
+        result, lse = _dense(
+            q, k_cache, block_table, cache_seqlens, value, scale, causal, invariant
+        )
     else:
         _refuse("with indices", causal=causal or None)
         sources = [{"k_cache": k_cache, "indices": indices, "topk_length": topk_length}]
@@ -120,7 +126,7 @@ def flash_mla_with_kvcache(
             caches.append(_pages(name, pages, q, value, is_fp8_kvcache, kv_format))
             lists.append(_lists(slots, lengths, q, ("requests", "queries"), q.shape[:2]))
         sinks = _sinks(attn_sink, q)
-        found = attend_slots(q.flatten(0, 1), caches, lists, sinks, scale, value, False)
+        found = attend_slots(q.flatten(0, 1), caches, lists, sinks, scale, value, False, invariant)
         result, lse = (part.unflatten(0, q.shape[:2]) for part in found[:2])
     return result if out is None else out.copy_(result), heads_first_lse(lse, empty=math.inf)
 
@@ -151,17 +157,25 @@ def flash_mla_sparse_fwd(
     arguments.check_out(out, q, value)
     lengths = "topk_length", topk_length
     slots = _lists(("indices", indices), lengths, q, ("tokens", "1"), (len(q), 1))
-    result, lse, peaks = attend_slots(q, [kv], [slots], _sinks(attn_sink, q), scale, value, True)
+    sinks = _sinks(attn_sink, q)
+    result, lse, peaks = attend_slots(q, [kv], [slots], sinks, scale, value, True, False)
     lse = lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=math.inf)
     return result if out is None else out.copy_(result), peaks, lse
 
 
 def _dense(
-    q: Tensor, k_cache: Tensor, table: Any, lengths: Any, value: int, scale: float, causal: bool
+    q: Tensor,
+    k_cache: Tensor,
+    table: Any,
+    lengths: Any,
+    value: int,
+    scale: float,
+    causal: bool,
+    invariant: bool,
 ) -> State:
     checks.tensor("k_cache", k_cache, ("pages", "page_size", "groups", "width"))
     checks.alike("k_cache", k_cache, "q", q)
-    (requests, _, heads, width), groups = q.shape, k_cache.shape[2]
+    (requests, queries, heads, width), groups = q.shape, k_cache.shape[2]
     if k_cache.shape[3] != width or not (heads and groups) or heads % groups:
         raise ValueError(
             f"q has shape {list(q.shape)} and k_cache has {list(k_cache.shape)}; they must be "
@@ -170,6 +184,11 @@ def _dense(
     arguments.indices("block_table", table, ("requests", "table_width"), "q", q)
     arguments.indices("cache_seqlens", lengths, ("requests",), "q", q)
     arguments.check_shape("cache_seqlens", lengths, (requests,))
+    if invariant and not causal and queries > 1:
+        # They would be folded into heads, whose number sets the order of the kernels' sums.
+        table, lengths = (x.repeat_interleave(queries, 0) for x in (table, lengths))
+        apart = _dense(q.flatten(0, 1)[:, None], k_cache, table, lengths, value, scale, True, True)
+        return State(*(part[:, 0].unflatten(0, (requests, queries)) for part in apart))
     states = [
         decode_uniform(
             Query(own[..., :value], own[..., value:]),
@@ -178,6 +197,7 @@ def _dense(
             lengths,
             scale=scale,
             causal=causal,
+            invariant=invariant,
         )
         for own, pages in zip(q.chunk(groups, 2), k_cache.unbind(2), strict=True)
     ]

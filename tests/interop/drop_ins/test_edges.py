@@ -39,7 +39,6 @@ SOME = torch.ones(1)
 UNSUPPORTED = {
     "flash_mla": {
         "is_fp8_kvcache": True,
-        "enable_batch_invariant": True,
         **dict.fromkeys(["kv_format", "attn_sink", "topk_length", "extra_topk_length"], SOME),
         **dict.fromkeys(["extra_k_cache", "extra_indices_in_kvcache"], SOME),
     },
