@@ -108,13 +108,13 @@ class Attention(MLACommonImpl):
         functions, like = settings.functions(self.scale), self.weights.uk
         cache, limits = self._empty_cache(page_size), settings.limits
         options: dict[str, Any] = {"shard": settings.shard, "log": logger.info}
-        q = like.new_empty(1, self.num_heads, self.qk_head_dim)
-        kernels = fm.warm_up(functions.mla, q, cache, self.weights, limits, **options)
-        if like.is_cuda and not kernels:
-            raise ValueError(support.refusal(support.NO_KERNELS))
+        if not settings.invariant:  # or else prompts run as decodes
+            q = like.new_empty(1, self.num_heads, self.qk_head_dim)
+            fm.warm_up(functions.mla, q, cache, self.weights, limits, **options)
         # Under DCP, vLLM decodes for every rank's heads.
         q = like.new_empty(1, self.num_heads * settings.shard.world, self.head_size)
-        fm.warm_up(functions.decode, q, cache, None, limits, **options)
+        if not fm.warm_up(functions.decode, q, cache, None, limits, **options) and q.is_cuda:
+            raise ValueError(support.refusal(support.NO_KERNELS))
 
     def warm_up_sharing(self, settings: Settings, page_size: int) -> None:
         q = self.weights.uk.new_empty(1, self.num_heads, self.head_size)

@@ -7,7 +7,7 @@ from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 
 from funcmla_vllm import NAME, support
 from funcmla_vllm.attention import Attention
-from funcmla_vllm.metadata import IndexMetadataBuilder, MetadataBuilder, SparseMetadataBuilder
+from funcmla_vllm.metadata import IndexMetadataBuilder, MetadataBuilder
 from funcmla_vllm.sparse_attention import SparseAttention
 
 PAGE_SIZE = 64  # a tile of the Hopper decode kernel
@@ -38,6 +38,10 @@ class Backend(MLACommonBackend):
         return PAGE_SIZE
 
     @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:
         return False
 
@@ -58,10 +62,6 @@ class SparseBackend(Backend):
     @staticmethod
     def get_impl_cls() -> type[Attention]:
         return SparseAttention
-
-    @staticmethod
-    def get_builder_cls() -> type[MetadataBuilder]:
-        return SparseMetadataBuilder
 
     @classmethod
     def is_sparse(cls) -> bool:

@@ -55,15 +55,18 @@ class MetadataBuilder(AttentionMetadataBuilder):
         self.supports_draft_decode_metadata_update = not sharded
         self.prefix_len: Tensor | None = None  # if any step may look for a shared prefix
         self.heads = 0
+        self.all_decode = False  # whether prompts are attended to as decodes are
         # This is the first moment at which the page size is settled.
         self._prepare(layers, kv_cache_spec.block_size)
 
     def _prepare(self, layers: list[Any], page_size: int) -> None:
         for layer in layers:
             check_layer(layer, self.settings.group is not None)
+        # A token with keys of its own, or with the same bits in any step, needs the absorbed form.
+        self.all_decode = self.settings.invariant or any(x.impl.is_sparse for x in layers)
         for impl in {layer.impl.kind: layer.impl for layer in layers}.values():
             impl.warm_up(self.settings, page_size)
-            alone = self.settings.group is None and not impl.is_sparse
+            alone = self.settings.group is None and not self.all_decode
             if alone and may_share(self.vllm_config, impl.num_heads):
                 impl.warm_up_sharing(self.settings, page_size)
                 self.heads = impl.num_heads
@@ -112,6 +115,8 @@ class MetadataBuilder(AttentionMetadataBuilder):
 
     def _count_decodes(self, step: CommonAttentionMetadata) -> tuple[int, int, int]:
         """Returns their number, their tokens, and the most tokens that one can have."""
+        if self.all_decode:
+            return step.num_reqs, step.num_actual_tokens, step.max_query_len
         count, _, tokens, _ = split_decodes_and_prefills(step, self.reorder_batch_threshold)
         return count, tokens, min(step.max_query_len, self.reorder_batch_threshold)
 
@@ -147,12 +152,6 @@ class MetadataBuilder(AttentionMetadataBuilder):
         whole = [*map(max, new, whole)]
         table = step.block_table_tensor[first : step.num_reqs]
         return fm.host_batch(new, whole, table, shard=self.settings.shard)
-
-
-class SparseMetadataBuilder(MetadataBuilder):
-    def _count_decodes(self, step: CommonAttentionMetadata) -> tuple[int, int, int]:
-        """Each token has keys of its own, so a prompt is attended to as decodes are."""
-        return step.num_reqs, step.num_actual_tokens, step.max_query_len
 
 
 class IndexMetadataBuilder(MetadataBuilder):

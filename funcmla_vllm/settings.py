@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any, NamedTuple
 
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_dcp_group
 from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
@@ -27,17 +28,18 @@ class Settings(NamedTuple):
     max_keys: int
     shard: fm.Shard
     group: Any  # the ranks that share the context, or None
+    invariant: bool
 
     def functions(self, scale: float) -> Functions:
-        return _functions(scale, self.max_keys, self.group)
+        return _functions(scale, self.max_keys, self.group, self.invariant)
 
 
 @cache
-def _functions(scale: float, max_keys: int, group: Any) -> Functions:
+def _functions(scale: float, max_keys: int, group: Any, invariant: bool) -> Functions:
     """The layers share these, because a batch keeps its plans and launches for each function."""
     heads = "replicated" if group is None else "sharded"
-    mla = fm.mla(scale, max_keys=max_keys, group=group, heads=heads)
-    return Functions(fm.jit(fm.attention(scale)), mla)
+    mla = fm.mla(scale, max_keys=max_keys, group=group, heads=heads, invariant=invariant)
+    return Functions(fm.jit(fm.attention(scale), invariant=invariant), mla)
 
 
 def settings_of(config: VllmConfig, page_size: int, sharded: bool) -> Settings:
@@ -52,9 +54,8 @@ def settings_of(config: VllmConfig, page_size: int, sharded: bool) -> Settings:
         shard = fm.Shard(ranks.rank_in_group, ranks.world_size, interleave)
         group = ranks.device_group
     # A chunk holds at least a page from every rank.
-    return Settings(
-        limits, max(chosen_options(config).max_keys, page_size * shard.world), shard, group
-    )
+    max_keys = max(chosen_options(config).max_keys, page_size * shard.world)
+    return Settings(limits, max_keys, shard, group, envs.VLLM_BATCH_INVARIANT)
 
 
 def vllm_max_keys(config: VllmConfig) -> int:

@@ -5,11 +5,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.models.deepseek_mtp import DeepSeekMTP
-from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM
+from vllm.model_executor.models.deepseek_v2 import (
+    DeepseekV2ForCausalLM,
+    DeepSeekV2FusedQkvAProjLinear,
+)
 from vllm.model_executor.models.utils import compute_skip_topk_layers, pp_splits_layer_sharing
 
 from funcmla_vllm import support
@@ -51,6 +55,8 @@ def _build(generic: Any, config: VllmConfig, prefix: str) -> nn.Module:
     for layer in layers:
         if isinstance(layer, MultiHeadLatentAttentionWrapper):
             _connect(layer)
+        elif isinstance(layer, DeepSeekV2FusedQkvAProjLinear) and envs.VLLM_BATCH_INVARIANT:
+            layer._use_min_latency_gemm = False  # a kernel for steps of up to 16 tokens
     # Like vLLM's indexer, ours must stay out of piecewise graphs, as it reads each step's batch.
     splits = config.compilation_config.splitting_ops or []
     if "vllm::sparse_attn_indexer" in splits and OP_NAME not in splits:

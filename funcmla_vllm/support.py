@@ -5,6 +5,8 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from vllm import envs
+from vllm._aiter_ops import rocm_aiter_ops
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.platforms import current_platform
@@ -26,7 +28,6 @@ _LACKING = {
     "has_sliding_window": "this model has a sliding window",
     "use_rswa": "this model has a reference sliding window",
     "use_mm_prefix": "this model attends both ways within images",
-    "use_batch_invariant": "VLLM_BATCH_INVARIANT is set",
     "use_pcp": "--prefill-context-parallel-size is above 1",
     "use_non_causal": "--speculative-config or --attention-config asks for non-causal attention",
     "use_adaptive_verification": "--speculative-config has enable_adaptive_verification",
@@ -71,11 +72,31 @@ def check_config(config: VllmConfig) -> None:
         raise ValueError(
             refusal("--enable-lora is set, and prefill would miss kv_b_proj's adapters")
         )
+    if envs.VLLM_BATCH_INVARIANT and (reason := _batch_dependence(config)):
+        raise ValueError(refusal(f"VLLM_BATCH_INVARIANT is set, and {reason}"))
     options = config.attention_config
     if options.mla_prefill_backend is not None and options.mla_prefill_backend.name != NAME:
         warn("runs prefill itself, so mla_prefill_backend in --attention-config has no effect")
     if options.use_prefill_query_quantization:
         warn("ignores use_prefill_query_quantization in --attention-config")
+
+
+def _batch_dependence(config: VllmConfig) -> str | None:
+    """Returns what in vLLM's own part of a layer would depend on the batch, despite its switch.
+
+    The switch gives `torch.bmm`, which does both up-projections, one tile for any number of tokens.
+    """
+    ranks = config.parallel_config
+    if ranks.decode_context_parallel_size > 1 and ranks.dcp_comm_backend == "a2a":
+        return "DCP's all-to-all picks its merge by the step's size; use --dcp-comm-backend ag_rs"
+    for option, in_use in (
+        ("MLA", rocm_aiter_ops.is_mla_enabled()),
+        ("FP8BMM", rocm_aiter_ops.is_fp8bmm_enabled()),
+        ("FP4BMM", rocm_aiter_ops.is_fp4bmm_enabled()),
+    ):
+        if in_use:
+            return f"it does not cover AITER's up-projections; set VLLM_ROCM_USE_AITER_{option}=0"
+    return None
 
 
 def check_sparse_config(config: VllmConfig) -> None:

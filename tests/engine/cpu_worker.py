@@ -3,12 +3,14 @@
 import contextlib
 import os
 
+import numpy as np
 import torch
 from vllm import _custom_ops as ops
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 import funcmla as fm
+from funcmla.compiler import backends
 from funcmla.interop.vllm import concat_and_cache_mla, gather_and_maybe_dequant_cache
 from funcmla.transforms import sharing_cost
 from funcmla_vllm import prefix
@@ -27,6 +29,8 @@ class Worker(CPUWorker):
             lose_a_key()
         if os.environ.get("ALWAYS_SHARE"):  # no step that a CPU can run would be worth it
             prefix.FEWEST_EAGER_KEYS, sharing_cost.LAUNCHES, sharing_cost.IDLE_LAUNCHES = 0, -1, -1
+        if os.environ.get("AS_ON_A_GPU"):
+            as_on_a_gpu()
         super().__init__(*args, **kwargs)
 
     def _maybe_get_memory_pool_context(self, tag):
@@ -64,6 +68,17 @@ def lose_a_key():
         return host_batch(new, whole, table, **options)
 
     fm.host_batch = shorter
+
+
+def as_on_a_gpu():
+    """Runs funcmla's kernels, and matrix products that ignore the batch, as vLLM's switch gives."""
+    chosen, linear = backends._for_device, torch.nn.functional.linear
+    backends._for_device = lambda _, device: chosen("triton", device)
+    torch.nn.functional.linear = lambda x, *parameters: torch.cat(
+        [linear(row.clone(), *parameters) for row in x.split(1)]
+    )
+    # vLLM's interpreted bmm calls this, and BLAS sums a row in an order that depends on its place.
+    np.matmul = lambda a, b, dtype=None: np.einsum("...ik,...kj->...ij", a, b, dtype=dtype)
 
 
 def mend_interpreter():

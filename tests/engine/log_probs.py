@@ -25,7 +25,11 @@ DEFAULTS = {"max_model_len": 4096, "max_num_seqs": 8, "kv_cache_memory_bytes": 2
 def measure(model, backend, lengths, new, options, environment, reference=None):
     """Returns the mean and the greatest error in prefill and in decode, and what the engine did."""
     job = [str(model), str(reference or model), backend, lengths, new, options]
-    command = [sys.executable, "-m", __name__, json.dumps(job)]
+    return report_of(__name__, job, environment)
+
+
+def report_of(module, job, environment):
+    command = [sys.executable, "-m", module, json.dumps(job)]
     child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     reports = [x[7:] for x in child.stdout.splitlines() if x.startswith("REPORT ")]
     assert reports, child.stdout[-3000:] + child.stderr[-5000:]
@@ -101,6 +105,10 @@ def main(model, reference, backend, lengths, new, options):
         "compiled late": kernels_loaded() - warm,
         "imported funcmla": "funcmla" in sys.modules,
     }
+    finish(llm, report)
+
+
+def finish(llm, report):
     print("REPORT", json.dumps(report), flush=True)
     with contextlib.suppress(RuntimeError):  # without a GPU, its last step raises
         llm.llm_engine.engine_core.shutdown()

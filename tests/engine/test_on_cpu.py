@@ -9,6 +9,7 @@ from http.client import HTTPConnection
 
 import pytest
 
+from tests.engine.invariance import assert_invariant, lives
 from tests.engine.log_probs import measure
 
 pytestmark = pytest.mark.engine
@@ -76,6 +77,29 @@ def test_decodes_on_a_shared_prompt_equal_transformers(small_model, on_cpu):
     options = CHUNKED | {"max_num_seqs": 20, "max_num_batched_tokens": 512, "copies": 18}
     report = measure(small_model, "FUNCMLA", [70], 4, options, on_cpu | {"ALWAYS_SHARE": "1"})
     assert worst(report) < 1e-4 and report["shared"] == 64
+
+
+def run_lives(model, environment, length=140, **options):
+    return lives(model, length, [1, 21], 3, CHUNKED | options, environment | {"AS_ON_A_GPU": "1"})
+
+
+@pytest.mark.parametrize(
+    ("options", "mean_error"),
+    [
+        pytest.param({}, 1e-5, id="one_rank"),
+        pytest.param(CASES["interleave_4"], 1e-5, id="dcp", marks=pytest.mark.thorough),
+        pytest.param({"kv_cache_dtype": "fp8"}, 0.1, id="float8", marks=pytest.mark.thorough),
+    ],
+)
+def test_vllms_batch_invariant_switch_gives_equal_bits(options, mean_error, small_model, on_cpu):
+    assert_invariant(run_lives(small_model, on_cpu, **options), small_model, mean_error)
+
+
+@pytest.mark.thorough
+def test_without_the_switch_the_bits_differ(small_model, on_cpu):
+    report = run_lives(small_model, on_cpu | {"VLLM_BATCH_INVARIANT": "0"})
+    with pytest.raises(AssertionError, match="log-probs differ"):
+        assert_invariant(report, small_model, 1e-5)
 
 
 def test_a_lost_key_is_seen(small_model, on_cpu):

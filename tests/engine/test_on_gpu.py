@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.engine.model import save_model
 from benchmarks.engine.start import DECODE_GRAPHS
+from tests.engine.invariance import assert_invariant, lives
 from tests.engine.log_probs import measure
 from tests.engine.sparse_models import assert_follows_transformers, save_deepseek, save_glm, summary
 
@@ -87,7 +88,7 @@ def save_in_float8(model, folder):
 
 def selected_values(request, parameter):
     items = [x for x in request.session.items if x.path == request.path]
-    return {x.callspec.params.get(parameter) for x in items}
+    return {x.callspec.params.get(parameter) for x in items if hasattr(x, "callspec")}
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +135,14 @@ def test_it_errs_no_more_than_vllms_own_backend(feature, reports):
     assert (ours["cached"] > 0) == FEATURES[feature]["enable_prefix_caching"]
     assert (ours["drafts"] > 0) == ("speculative_config" in FEATURES[feature])
     assert ours["shared"] == (9000 // 64 * 64 if "copies" in FEATURES[feature] else 0)
+
+
+def test_vllms_batch_invariant_switch_gives_equal_bits(environment, tmp_path):
+    model = save_model(tmp_path, layers=2, hidden=256, heads=16)
+    report = lives(model, 2600, [1, 1100, 70, 17, 555], 24, CHUNKED | DECODE_GRAPHS, environment)
+    assert_invariant(report, model, mean_error=0.02)
+    assert "Graph capturing finished" in report["log"]
+    assert report["compiled late"] == 0, "the warm-up missed a kernel"
 
 
 @pytest.fixture(scope="module")

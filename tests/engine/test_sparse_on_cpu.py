@@ -4,6 +4,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
+from tests.engine.invariance import assert_invariant
 from tests.engine.log_probs import measure
 from tests.engine.sparse_models import (
     add_mtp_head,
@@ -12,7 +13,7 @@ from tests.engine.sparse_models import (
     save_glm,
     summary,
 )
-from tests.engine.test_on_cpu import CASES, CHUNKED
+from tests.engine.test_on_cpu import CASES, CHUNKED, run_lives
 
 pytestmark = pytest.mark.engine
 
@@ -70,6 +71,11 @@ def test_each_kind_of_cache_follows_transformers(stored, within_k, deepseek, on_
 def test_packed_rows_are_refused_where_vllm_would_write_another_dtype(deepseek, on_cpu):
     with pytest.raises(AssertionError, match="fp8_ds_mla needs --dtype bfloat16"):
         run(deepseek, on_cpu, dtype="float16", kv_cache_dtype="fp8_ds_mla")
+
+
+@pytest.mark.thorough
+def test_vllms_batch_invariant_switch_gives_equal_bits_past_k_keys(deepseek, on_cpu):
+    assert_invariant(run_lives(deepseek, on_cpu, length=60), deepseek, mean_error=0.05)
 
 
 @pytest.mark.thorough

@@ -49,6 +49,14 @@ def test_rocm_selects_both_backends_and_refusals_name_their_cause(small_model, o
         assert len(re.findall(f"--attention-backend FUNCMLA .*{warning}", log)) == 1
 
 
+def test_the_batch_invariant_switch_is_accepted_unless_dcp_uses_all_to_all(small_model, on_cpu):
+    ranks = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+    settings = [{"engine": ranks | {"dcp_comm_backend": x}} for x in ("ag_rs", "a2a")]
+    report, _ = start_up(small_model, on_cpu | {"VLLM_BATCH_INVARIANT": "1"}, "cpu", settings)
+    accepted, refusal = report["outcomes"]
+    assert accepted == ["FUNCMLA", "FUNCMLA"] and "use --dcp-comm-backend ag_rs" in refusal
+
+
 @pytest.mark.thorough
 def test_sparse_models_name_what_they_refuse_and_other_backends_get_vllms(on_cpu, tmp_path):
     refused = {
