@@ -163,7 +163,6 @@ class Tree(NamedTuple):
     """Invariant decode's slots for nodes: every program's stack, and then each lane's units."""
 
     segment: int  # the log2 of its tiles
-    units: int  # the most that a share is long
     depth: int  # of a stack
     read_once: int  # whether a typical request is one item
     words: View

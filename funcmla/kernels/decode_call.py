@@ -16,7 +16,7 @@ from funcmla.kernels.portable.mask_ranges import survey_requests, with_spans
 from funcmla.kernels.portable.own_keys import with_own_keys
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
-from funcmla.kernels.tiles import SHARE_UNITS, node_slots, partial_floats, segment_keys, stack_depth
+from funcmla.kernels.tiles import node_slots, partial_floats, segment_keys, stack_depth
 
 
 class Decode(NamedTuple):
@@ -76,7 +76,7 @@ def _tree(target: Target, call: Decode, shape: NodeShape, lanes: int, parts: int
     words = call.empty(slots * shape.rows * shape.stride, dtype=dtype, device=device)
     scalars = call.empty(slots * shape.scalars, dtype=torch.float32, device=device)
     level, read_once = (segment // shape.keys).bit_length() - 1, call.rows <= lanes * shape.rows
-    return Tree(level, SHARE_UNITS, depth, int(read_once), dense(words), scalars)
+    return Tree(level, depth, int(read_once), dense(words), scalars)
 
 
 def _combining(target: Target, decode: dict[str, Any], grid: tuple[int, int]) -> Launch:

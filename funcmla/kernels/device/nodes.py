@@ -138,9 +138,23 @@ def load_node(tree, slot, place, SHAPE: tl.constexpr):
 
 
 @triton.jit
-def store_node(tree, slot, place, node, SHAPE: tl.constexpr):
+def store_by_row(pointers, values, live, beside):
+    """Stores one number for each row, by way of a tile like `beside`, if that is not None.
+
+    Otherwise Triton would load and compute the numbers a second time, in this store's layout.
+    """
+    if beside is None:
+        tl.store(pointers, values, live)
+    else:
+        is_first = (tl.arange(0, beside.shape[1]) == 0)[None, :]
+        tile = tl.where(is_first, values[:, None], beside.to(tl.float32, bitcast=True))
+        tl.store(pointers[:, None].broadcast_to(tile.shape), tile, live[:, None] & is_first)
+
+
+@triton.jit
+def store_node(tree, slot, place, node, SHAPE: tl.constexpr, beside=None):
     scalars, blocks = _pointers(tree, slot, place, SHAPE)
     for i in tl.static_range(3):
-        tl.store(scalars + i, node[i], place.live)
+        store_by_row(scalars + i, node[i], place.live, beside)
     for i in tl.static_range(len(blocks)):
         tl.store(blocks[i], node.blocks[i], within(place.live, place.columns[i], SHAPE.words))

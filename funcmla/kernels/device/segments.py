@@ -11,14 +11,16 @@ import triton.language as tl
 
 from funcmla.kernels.device.nodes import load_node, merged, store_node
 from funcmla.kernels.device.requests import ceil_div
+from funcmla.kernels.tiles import SHARE_UNITS
 
+UNITS = tl.constexpr(SHARE_UNITS)
 HIGHEST_UNIT = tl.constexpr(27)  # which holds any item
 
 
 @triton.jit
 def unit_for(tree, share):
     """Returns the least unit of which a share holds no more than it has slots for."""
-    unit, least = tree.segment, ceil_div(share, tree.units)
+    unit, least = tree.segment, ceil_div(share, UNITS)
     while (1 << unit < least) & (unit < HIGHEST_UNIT):
         unit += 1
     return unit
@@ -45,7 +47,7 @@ def first_unit_slot(split, lane, tile_zero, first_part, unit):
     and no two split items begin in one share.
     """
     tree, parts = split.tree, tl.num_programs(1)
-    lanes_first = split.lanes * parts * tree.depth + lane * (parts * (tree.units + 2) + 2)
+    lanes_first = split.lanes * parts * tree.depth + lane * (parts * (UNITS + 2) + 2)
     return lanes_first + (tile_zero >> unit).to(tl.int32) + 2 * first_part
 
 

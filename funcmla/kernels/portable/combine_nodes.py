@@ -17,6 +17,7 @@ from funcmla.kernels.device.nodes import (
     merged,
     root_lse,
     root_values,
+    store_by_row,
     store_node,
 )
 from funcmla.kernels.device.requests import ceil_div
@@ -58,7 +59,7 @@ def _store_root(out, lse, row, live, strip, root, SHAPE: tl.constexpr):
     else:
         columns = tl.arange(0, STRIP) + strip * STRIP
     store_rows(out.base, row, live, columns, root_values(root, 0), SHAPE.latent)
-    tl.store(lse + row, root_lse(root), live & (strip == 0))
+    store_by_row(lse + row, root_lse(root), live & (strip == 0), root.blocks[0])
 
 
 @triton.jit
@@ -81,7 +82,7 @@ def _run_task(tree, out, lse, record, top_row, rows, strip, SHAPE: tl.constexpr)
             else:
                 tl.debug_barrier()
                 place = Place(place.row, live, own, columns)
-                store_node(tree, base + parent, place, node, SHAPE)
+                store_node(tree, base + parent, place, node, SHAPE, node.blocks[0])
                 tl.debug_barrier()
         low, high, source = low >> 3, high >> 3, own
 
