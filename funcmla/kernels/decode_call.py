@@ -148,7 +148,7 @@ def launch_split(
     arguments = arguments | inputs | results
     launch(Launch(kernel, (lanes * across, parts), arguments, options))
     if even is None or even[0] % even[2]:  # otherwise no item was split
-        helpers = 8 if tree else min(2 * -(-min(rows, call.rows) // 8), 8)
+        helpers = 4 if tree else min(2 * -(-min(rows, call.rows) // 8), 8)
         launch(_combining(target, arguments, (lanes * helpers, parts)))
     for other in other_tiles:
         launch(Launch(kernel, (0, 0), arguments | other.arguments, other.options))
