@@ -164,7 +164,6 @@ class Tree(NamedTuple):
 
     segment: int  # the log2 of its tiles
     depth: int  # of a stack
-    read_once: int  # whether a typical request is one item
     words: View
     scalars: Tensor  # float32 [slots, strips, rows, 4]
 

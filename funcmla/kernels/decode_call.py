@@ -75,8 +75,7 @@ def _tree(target: Target, call: Decode, shape: NodeShape, lanes: int, parts: int
     dtype = torch.uint32 if shape.narrow else torch.float32
     words = call.empty(slots * shape.rows * shape.stride, dtype=dtype, device=device)
     scalars = call.empty(slots * shape.scalars, dtype=torch.float32, device=device)
-    level, read_once = (segment // shape.keys).bit_length() - 1, call.rows <= lanes * shape.rows
-    return Tree(level, depth, int(read_once), dense(words), scalars)
+    return Tree((segment // shape.keys).bit_length() - 1, depth, dense(words), scalars)
 
 
 def _combining(target: Target, decode: dict[str, Any], grid: tuple[int, int]) -> Launch:

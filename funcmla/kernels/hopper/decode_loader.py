@@ -191,12 +191,8 @@ def load(
                 if at == piece.first_key:
                     load_other_queries(shared, queries, requests, piece, tile, ROPE)
                 elif ROW_BYTES > 0 and holds_both_halves(split, ROW_BYTES):
-                    # A prompt's other blocks have brought its keys to the L2 already.
-                    if split.tree is None or split.tree.read_once != 0:
-                        ahead = at + KEYS
-                        prefetch_tile(
-                            keys[0], table, split, walk.lane, piece, ahead, PAGE, ROW_BYTES
-                        )
+                    ahead = at + KEYS
+                    prefetch_tile(keys[0], table, split, walk.lane, piece, ahead, PAGE, ROW_BYTES)
                 tile += 1
             write_record(split, walk, piece, extent)
             pieces += 1
