@@ -122,6 +122,17 @@ def test_two_lives_of_a_request_give_the_same_bits(mode):
     mode.check(**{"max_context": 5000, "max_query_len": 40} if ON_GPU and mode.dtype == F32 else {})
 
 
+@modes("bfloat16", "float8", "packed", "selection")
+def test_the_page_size_does_not_matter(mode):
+    """Hopper reads the first two by TMA, in boxes of different sizes, and copies the last."""
+    states = []
+    for page_size in (64, 16, 3):
+        case = Case((1, 4), (3 * SEGMENT + 5, 70), HEADS[0], WIDTHS, page_size, absorbed=True)
+        states.append(mode.make(case.scale)(*held_by(mode, case).inputs()))
+    for state in states[1:]:
+        assert torch.equal(state.out, states[0].out) and torch.equal(state.lse, states[0].lse)
+
+
 @modes("bfloat16")
 def test_without_the_flag_they_do_not(mode, monkeypatch):
     monkeypatch.setattr("funcmla.testing.search.SHRINK_SECONDS", 0)

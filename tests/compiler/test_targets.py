@@ -87,6 +87,16 @@ def test_every_portable_kernel_fits_and_uses_the_matrix_units(name, heads):
             assert cost.spills_in_loop <= allowed or name not in MUST_NOT_SPILL, cost
 
 
+@pytest.mark.parametrize("stored", [torch.bfloat16, thorough(torch.float8_e4m3fn)], ids=str)
+@pytest.mark.parametrize("name", [x if x in ("gfx942", "sm_90") else thorough(x) for x in TARGETS])
+def test_the_invariant_kernels_fit(name, stored):
+    mla = fm.mla(0.1, backend="hopper" if name == "sm_90" else "triton", invariant=True)
+    report = str(mla.lower(*mixed_batch(128, stored)).compile(name))
+    shared = dict(re.findall(r"\.(\w+): ([\d,]+) bytes shared", report))
+    assert {"project_heads", "combine_nodes"} < shared.keys(), report
+    assert all(int(n.replace(",", "")) <= TARGETS[name].shared_bytes for n in shared.values())
+
+
 @pytest.mark.parametrize("name", [x if x in ("gfx942", "sm_90") else thorough(x) for x in TARGETS])
 def test_every_portable_write_of_a_sparse_layers_packed_rows_compiles(name):
     from funcmla.compiler.kernel_primitives import KernelPrimitives

@@ -48,7 +48,7 @@ def commands(page):
 
 
 def needs_triton(code):
-    return ".compile(" in code or "import triton" in code
+    return any(sign in code for sign in (".compile(", "import triton", "invariant=True"))
 
 
 SNIPPETS = [
