@@ -74,11 +74,25 @@ def check_config(config: VllmConfig) -> None:
         )
     if envs.VLLM_BATCH_INVARIANT and (reason := _batch_dependence(config)):
         raise ValueError(refusal(f"VLLM_BATCH_INVARIANT is set, and {reason}"))
+    if envs.VLLM_BATCH_INVARIANT and _has_a_product_for_small_steps(config):
+        warn(
+            "keeps attention invariant, but vLLM gives this model's fused_qkv_a_proj another "
+            "kernel in steps of up to 16 tokens, so its results may still depend on the batch"
+        )
     options = config.attention_config
     if options.mla_prefill_backend is not None and options.mla_prefill_backend.name != NAME:
         warn("runs prefill itself, so mla_prefill_backend in --attention-config has no effect")
     if options.use_prefill_query_quantization:
         warn("ignores use_prefill_query_quantization in --attention-config")
+
+
+def _has_a_product_for_small_steps(config: VllmConfig) -> bool:
+    """Sparse models are built by the backend, which turns that kernel off."""
+    model = config.model_config
+    sizes = model.hf_text_config
+    is_plain = model.quantization is None and model.dtype == torch.bfloat16
+    is_v3 = sizes.hidden_size == 7168 and not hasattr(sizes, "index_topk")
+    return is_plain and is_v3 and bool(current_platform.is_cuda())
 
 
 def _batch_dependence(config: VllmConfig) -> str | None:

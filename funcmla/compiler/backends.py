@@ -25,6 +25,13 @@ if TYPE_CHECKING:
 BACKENDS = ("auto", "torch", "triton", "hopper")
 
 
+class NoKernelsError(ValueError):
+    """A named backend cannot run. Its arguments are the message, and the reason alone."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class Promises(NamedTuple):
     """`jit`'s options about bits and precision, which hold for all the work inside it."""
 
@@ -141,7 +148,9 @@ def choose(
 
 def _without_kernels(backend: str, reason: str) -> Chosen:
     if backend != "auto":
-        raise ValueError(f'backend="{backend}" cannot run: {reason}; use backend="torch"')
+        raise NoKernelsError(
+            f'backend="{backend}" cannot run: {reason}; use backend="torch"', reason
+        )
     return InTorch(backend, reason)
 
 

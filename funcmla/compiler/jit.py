@@ -6,8 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from funcmla.compiler.backends import Promises, check_backend, check_products, within
-from funcmla.compiler.invariance import check_invariant
+from funcmla.compiler.backends import (
+    NoKernelsError,
+    Promises,
+    check_backend,
+    check_products,
+    within,
+)
+from funcmla.compiler.invariance import check_invariant, in_pytorch
 from funcmla.compiler.lowered import Lowered
 from funcmla.compiler.recorder import lower
 from funcmla.core import checks
@@ -61,7 +67,12 @@ class Jit(Expression):
 
     def _interpreter(self, ops: Primitives, call: Call) -> Primitives:
         self.check_cache(call.cache)
-        chosen = within(ops, self.backend, *call.tensors())
+        try:
+            chosen = within(ops, self.backend, *call.tensors())
+        except NoKernelsError as error:
+            if self.invariant:  # its advice would be refused in turn
+                raise in_pytorch(error.args[1]) from None
+            raise
         if self.products or self.invariant:
             return chosen.keeping(Promises(self.products, self.invariant))
         return chosen
@@ -101,6 +112,8 @@ def jit(
     ['project', 'attend', 'project']
     """
     f = as_expression("f", f, keeps_bits=True)
+    if f.invariant and backend == "auto" and isinstance(f, Jit):
+        backend = f.backend  # the promise that it inherits is checked against its own backend
     if invariant := checks.instance("invariant", invariant, bool) or f.invariant:
         check_invariant(f, backend)
     return Jit(f, check_backend(backend), check_products(products), invariant)

@@ -126,6 +126,7 @@ def mla(
         attend if group is None else dcp(attend, group, move=move, heads=heads)
         for move in ("states", "keys")
     )
+    # It is built either way, so that a bad `max_keys` is always refused.
     routed = prefix_route(attend, absorb(decode), chunked(prefill, max_keys))
     f = absorb(decode) if invariant else routed
     compiled = jit(f, backend=backend, invariant=invariant, products=products)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcmla.compiler.backends import InTorch
+from funcmla.compiler.backends import InTorch, Promises
 from funcmla.compiler.dry_run import on_meta
 from funcmla.compiler.jit import Jit
 from funcmla.compiler.recorder import Recorder, Tape
@@ -58,7 +58,7 @@ def rehearse(
     q, cache, weights = on_meta((q, cache, weights))
     cache = _with_a_page(cache)
     ops, widths = Recorder(tape, TORCH), [cache.latent_dim, cache.rope_dim]
-    chosen = ops.using(f.backend, *q, cache.pages)
+    chosen = ops.using(f.backend, *q, cache.pages).keeping(Promises(invariant=f.invariant))
 
     def calls(g: Any, prefixes: bool) -> Iterator[tuple[Any, Batch]]:
         routed = [g] if weights is None else dict.fromkeys(_with_rule(g, rule) for rule in _RULES)

@@ -61,9 +61,16 @@ def mla_layer(
         attention = as_expression("attend", attend, keeps_bits=True)
         check_scale(attention, config.scale)
     caches, top_k = ([latents], config.top_k) if indexed is None else ([latents, indexed[1]], None)
+    if (invariant := attention.invariant) and top_k is not None and batch.selected is None:
+        raise ValueError(
+            "attend is invariant, but batch has no selection, so this sparse layer's bits would "
+            "change once a request passed top_k keys; give index_layer invariant=True"
+        )
     with without_autocast(hidden.device):
         inputs = prepared(params, hidden, caches, batch, positions, top_k)
-        indexing = None if indexed is None else indexing_of(params, inputs, *indexed, batch)
+        indexing = (
+            None if indexed is None else indexing_of(params, inputs, *indexed, batch, invariant)
+        )
         q, rows = inputs.to_store(_projected(params, inputs))
         assert q is not None
         step = params, attention, q, rows, latents, batch

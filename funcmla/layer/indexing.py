@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from funcmla.compiler.indexer import Indexer
+from funcmla.core import checks
 from funcmla.core.batch import Batch, view_of
 from funcmla.core.cache import Cache
 from funcmla.core.norm_rope import Constants, Projected
@@ -34,20 +35,23 @@ def index_layer(
     index: Indexer | None = None,
     positions: Int[Tensor, " tokens"] | None = None,
     donate: bool = False,
+    invariant: bool = False,
 ) -> tuple[Batch, Cache]:
     """Returns the batch with the layer's selection, and the cache with these tokens' index keys.
 
     Give that batch to `mla_layer`, for this layer and for those that share its selection. It has
-    no selection if the host can see that no request has more than `top_k` keys. The arguments are
-    as in `mla_layer`, and any selection in `batch` is replaced.
+    no selection if the host can see that no request has more than `top_k` keys, unless it is for
+    `invariant` attention, whose bits differ with and without one. The other arguments are as in
+    `mla_layer`, and any selection in `batch` is replaced.
     """
     check_inputs(params, hidden, batch, positions, donate)
     index = checked_index(params.config, index)
+    checks.instance("invariant", invariant, bool)
     index_cache = checked_cache("index_cache", index_cache, params.config.index_dim, 0, hidden)
     batch = view_of(batch, batch.first_head, None)
     with without_autocast(hidden.device):
         inputs = prepared(params, hidden, [index_cache], batch, positions)
-        indexing = indexing_of(params, inputs, index, index_cache, batch)
+        indexing = indexing_of(params, inputs, index, index_cache, batch, invariant)
     if donate and not torch.compiler.is_compiling() and not is_tracked(index_cache.pages):
         with indexing.in_place(batch, trusted=True) as index_cache:
             return indexing.chosen(index_cache, batch), index_cache
@@ -90,13 +94,13 @@ class Indexing(NamedTuple):
 
 
 def indexing_of(
-    params: LayerParams, inputs: Inputs, index: Indexer, cache: Cache, batch: Batch
+    params: LayerParams, inputs: Inputs, index: Indexer, cache: Cache, batch: Batch, invariant: bool
 ) -> Indexing:
     config, hidden = params.config, inputs.hidden
     assert isinstance(params, IndexedLayerParams)
     q = gates = None
     with torch.no_grad():
-        if batch.selected is None and not keeps_all(batch, index.k):
+        if batch.selected is None and (invariant or not keeps_all(batch, index.k)):
             q = linear(inputs.low_rank, params.index_q).unflatten(1, (-1, config.index_dim))
             gates = linear(hidden, params.index_gates).float() * params.index_q.shape[0] ** -0.5
         constants = Constants(str(config.index_pairing), config.rope.amplitude, _NORM_EPS)

@@ -185,6 +185,37 @@ def test_the_layer_takes_it(device):
         fm.mla_layer(params, *prompts(params), attend=INVARIANT)
 
 
+def test_a_sparse_layer_selects_even_if_every_request_is_short(device):
+    config = replace(CONFIG, top_k=256, index_heads=16, index_dim=32, index_pairing="halves")
+    params = fm.LayerParams.random(config, device=device)
+    attend = fm.mla(config.scale, backend="triton", invariant=True)
+    hidden, cache, batch = prompts(params)
+    keys = fm.Cache(cache.pages.new_zeros(*cache.pages.shape[:2], 32), latent_dim=32, rope_dim=0)
+    chosen, _ = fm.index_layer(params, hidden, keys, batch, invariant=True)
+    in_one_call, _ = fm.mla_layer(params, hidden, (cache, keys), batch, attend=attend)
+    assert in_one_call.equal(fm.mla_layer(params, hidden, cache, chosen, attend=attend)[0])
+    unselected, _ = fm.index_layer(params, hidden, keys, batch)
+    with pytest.raises(ValueError, match="give index_layer invariant=True"):
+        fm.mla_layer(params, hidden, cache, unselected, attend=attend)
+
+
+def test_a_named_backends_refusal_does_not_advise_pytorch(device):
+    with pytest.raises(ValueError, match=r"invariant=True cannot hold .* do not take float64"):
+        INVARIANT(*SMALL.inputs(torch.float64, device))
+
+
+def test_an_outer_jit_keeps_the_promise_and_the_backend(device):
+    inputs = SMALL.inputs(device=device)
+    assert_same_bits(fm.jit(INVARIANT)(*inputs), INVARIANT(*inputs))
+
+
+def test_warm_up_names_the_real_device():
+    q, cache, _, weights = SMALL.inputs(device="cpu")
+    limits = fm.Limits(tokens=8, requests=2, seq_len=300)
+    with pytest.raises(ValueError, match=r"invariant=True cannot hold .* are on cpu"):
+        fm.warm_up(fm.mla(0.1, invariant=True), q, cache, weights, limits)
+
+
 def test_verify_ranks_keeps_the_bits_and_sees_a_rank_without_the_flag(device):
     values = SMALL.values(device=device)
 
