@@ -73,8 +73,11 @@ class Driver:
         )
         if not self.launched:
             return False, []
-        space = self.launched[-1][9][Split._fields.index("space")][0]
-        names = {out.data_ptr(): "out", lse.data_ptr(): "lse", space: "space"}
+        split = Split(*self.launched[-1][9])
+        names = {out.data_ptr(): "out", lse.data_ptr(): "lse", split.space[0]: "space"}
+        if split.tree is not None:
+            *_, (words, _), scalars = split.tree
+            names |= {words: "words", scalars: "scalars"}
 
         def named(value):
             if isinstance(value, tuple):
@@ -362,7 +365,7 @@ def test_each_field_of_decode_is_in_a_replays_key_or_among_its_inputs(driver):
     fields = {*Decode._fields, *(f"cache.{name}" for name in Paged._fields)} - {"cache", "empty"}
     fields.remove("cache.packing")  # it excludes a scale, and so has the next test
     fields.remove("keys")  # it follows from the batch and the table
-    fields.remove("float8_products")  # it is the interpreter's, which is in the key
+    fields -= {"float8_products", "invariant"}  # they are the interpreter's, which is in the key
     assert set(changes) == fields, "put the new field in replays.decode, and a change to it here"
     ops, full = driver.ops("triton"), driver.ops("triton", gpu=None)
     driver.call(ops, **base)
@@ -372,14 +375,15 @@ def test_each_field_of_decode_is_in_a_replays_key_or_among_its_inputs(driver):
         assert replayed and driver.call(ops, **base | change)[1] == expected != before, field
 
 
-def test_float8_products_have_a_replay_of_their_own(driver):
+@pytest.mark.parametrize("promise", [{"products": "float8"}, {"invariant": True}], ids=str)
+def test_each_promise_has_a_replay_of_its_own(driver, promise):
     ops, arguments = driver.ops(), (*layer(dtype=torch.float8_e4m3fn), decodes())
-    exact, rounded = (
-        [driver.call(ops.keeping(backends.Promises(products)), *arguments) for _ in range(2)]
-        for products in (None, "float8")
+    plain, kept = (
+        [driver.call(ops.keeping(backends.Promises(**options)), *arguments) for _ in range(2)]
+        for options in ({}, promise)
     )
-    assert [replayed for replayed, _ in exact + rounded] == [False, True] * 2
-    assert rounded[0][1] == rounded[1][1] != exact[1][1]
+    assert [replayed for replayed, _ in plain + kept] == [False, True] * 2
+    assert kept[0][1] == kept[1][1] != plain[1][1]
 
 
 @pytest.mark.parametrize("backend", ["hopper", "triton"])
