@@ -166,8 +166,8 @@ def refusal(call: Decode) -> str | None:
 def attend(launch: Launcher, target: Target, call: Decode) -> tuple[Tensor, Tensor]:
     heads, stride = call.requests.heads, {"STRIDE": call.cache.pages.stride(1), "SHAPE": None}
     if call.invariant:
-        # Tiles sum in different orders. One of 32 rows costs decode little, and prompts need it.
-        tile = tile_for(target, call, max(heads, 32))
+        # Tiles sum in different orders, so prompts must take decode's.
+        tile = tile_for(target, call, heads)
         decode = tiled(paged_decode, target, call, tile, stride)
         tiling = decode.arguments["TILING"]
         strip = tiling.columns * tiling.blocks
