@@ -171,14 +171,14 @@ FAULTS = {
     ),
     "a kernel's LSE in base 2": (
         "kernels.device.softmax:softmax_end",
-        "top + tl.log2(total) * LN_2",
+        "tl.fma(tl.log2(total), LN_2, top)",
         "top * LOG2_E + tl.log2(total)",
         ORACLE,
     ),
     "a kernel's empty row with LSE 0": (
         "kernels.device.softmax:softmax_end",
-        "top + tl.log2(total) * LN_2",
-        "tl.where(total == 0, 0.0, top + tl.log2(total) * LN_2)",
+        "tl.fma(tl.log2(total), LN_2, top)",
+        "tl.where(total == 0, 0.0, tl.fma(tl.log2(total), LN_2, top))",
         DCP,
     ),
     "a kernel that does not rescale its total": (
