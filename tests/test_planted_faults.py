@@ -140,7 +140,7 @@ FAULTS = {
         PRESET,
     ),
     "a selected key read from another rank's slot": (
-        "core.selection:rows_at",
+        "core.selection:slots_at",
         " & (shard.position(local) == positions)",
         "",
         test_selection.test_a_selection_over_ranks_equals_one_rank,

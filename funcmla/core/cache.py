@@ -10,8 +10,9 @@ from torch import Tensor
 from funcmla.core import checks
 from funcmla.core.block_scaled import BlockScaled, Packed, check_packed
 from funcmla.core.formats import DTYPES, FORMATS, Float8, Plain, same_bits
+from funcmla.core.page_gradients import ReadRows
 from funcmla.core.pytree import describe, node
-from funcmla.core.torch_modes import is_in_torch_func, is_tracked
+from funcmla.core.torch_modes import is_in_torch_func, is_plain_reverse_mode, is_tracked
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -167,8 +168,16 @@ def _parts(cache: Cache) -> list[Tensor]:
 
 def read_stored(cache: Cache, page: Any, row: Any) -> Tensor:
     """Returns some rows as they are stored, given indices or slices."""
+    if cache.pages.requires_grad and _has_summed_gradient(cache, page, row):
+        rows: Tensor = ReadRows.apply(cache.pages, page, row)
+        return rows
     parts = [part[page, row] for part in _parts(cache)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def _has_summed_gradient(cache: Cache, page: Any, row: Any) -> bool:
+    by_index = isinstance(page, Tensor) and isinstance(row, Tensor) and not cache.quantized
+    return by_index and not torch.compiler.is_compiling() and is_plain_reverse_mode()
 
 
 def write_stored(cache: Cache, page: Any, row: Any, rows: Tensor) -> None:

@@ -17,9 +17,11 @@ from funcmla.core.scoring import (
     Scoring,
     attend_request,
     concatenate,
+    for_recomputing,
     seen_keys,
 )
 from funcmla.core.state import State, empty_state, wide
+from funcmla.core.torch_modes import is_tracked
 
 
 class _Request(NamedTuple):
@@ -63,8 +65,8 @@ def without_unseen(
     lengths = batch._lengths
     if scoring.mask_mod is None or not (lengths.tokens and lengths.count):
         return parts
-    requests = list(_requests(found, batch))
-    seen = torch.cat([seen_keys(scoring, heads, request.places) for request in requests])
+    requests, small = list(_requests(found, batch)), is_tracked(*parts)
+    seen = torch.cat([seen_keys(scoring, heads, request.places, small) for request in requests])
     if isinstance(lengths, DeviceLengths):
         held = torch.cat([torch.as_tensor(request.held) for request in requests])
         seen = torch.zeros_like(held).scatter_add(0, held, seen.long()) > 0
@@ -76,6 +78,7 @@ def attend_batch(scoring: Scoring, q: Query, keys: Keys, found: Gathered, batch:
     lengths = batch._lengths
     if not (lengths.tokens and lengths.count):
         return _without_requests(q, keys)
+    scoring = _frozen_once(scoring, q, keys)
     if isinstance(lengths, DeviceLengths):
         return _attend_padded(scoring, q, keys, found, batch, lengths)
     return concatenate(
@@ -112,6 +115,7 @@ def attend_varlen(
     if len(query_start) == 1:
         return _without_requests(q, keys)
     tokens, device = len(q.content), q.content.device
+    scoring = _frozen_once(scoring, q, keys)
     states: list[State] = []
     done = 0
     for stop, held in zip(query_start[1:].tolist(), _slices(key_start.tolist()), strict=True):
@@ -124,6 +128,11 @@ def attend_varlen(
         states.append(attend_request(scoring, mine, own, places))
         done += new
     return concatenate([*states, _empty(q, keys, tokens - done)])
+
+
+def _frozen_once(scoring: Scoring, q: Query, keys: Keys) -> Scoring:
+    """Otherwise each request would keep its own copies of what the mods capture."""
+    return for_recomputing(scoring, len(keys.value), *q, *keys) or scoring
 
 
 def _slices(starts: Sequence[int]) -> list[slice]:

@@ -1,14 +1,17 @@
 """Softmax attention of some queries over some keys: the equation that everything else equals."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from einops import einsum, rearrange
 from torch import Tensor
 
+from funcmla.core.frozen_mods import FrozenMod, freeze
+from funcmla.core.recompute import is_worth_recomputing, recomputed
 from funcmla.core.state import State, softmax, wide
 from funcmla.core.torch_modes import is_tracked, is_vmapped
 
@@ -17,6 +20,8 @@ ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 # Queries are taken a block at a time, so that a long prompt's scores are never all in memory.
 MAX_SCORES = 2**24
+# A backward pass holds several arrays of a block's scores at once, so its blocks are smaller.
+MAX_RECOMPUTED_QUERIES = 128
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,73 @@ def is_device_function(mod: object) -> bool:
     return type(mod).__module__.startswith("triton.")
 
 
+def frozen(scoring: Scoring, device: torch.device, dtype: torch.dtype) -> Scoring | None:
+    """Returns the scoring with mods that can be run again later, or None if they cannot.
+
+    They hold copies of what they captured. `dtype` is that of the queries.
+    """
+    found = recorded(scoring, device, dtype)
+    return found and with_own_copies(found, scoring)
+
+
+def recorded(scoring: Scoring, device: torch.device, dtype: torch.dtype) -> Scoring | None:
+    """Returns what `frozen` does, but it holds the captured tensors themselves."""
+    mods: dict[str, Any] = {}
+    for role, first in (("mask_mod", ()), ("score_mod", (wide(dtype),))):
+        mod = getattr(scoring, role)
+        if not (mod is None or isinstance(mod, FrozenMod) or is_device_function(mod)):
+            mods[role] = freeze(mod, name_of(mod), first + (torch.int64,) * 4, device)
+            if mods[role] is None:
+                return None
+    if mask := mods.get("mask_mod"):
+        mods["mask_mod"] = replace(mask, tensors=tuple(x.detach() for x in mask.tensors))
+    return replace(scoring, **mods) if mods else scoring
+
+
+def with_own_copies(found: Scoring, given: Scoring) -> Scoring:
+    """Returns what `recorded` found for the `given` scoring, safe from writes to its tensors."""
+    return found if found is given else with_captured(found, [*map(_copy, captured(found))])
+
+
+def _copy(x: Tensor) -> Tensor:
+    if is_tracked(x) or x.layout != torch.strided:
+        return x.clone()
+    # A mask that was expanded over the heads takes no more memory than it did.
+    return x[tuple(slice(None if step else 1) for step in x.stride())].clone().expand(x.shape)
+
+
+def captured(scoring: Scoring) -> tuple[Tensor, ...]:
+    """Returns the tensors of a frozen scoring. Only the score mod's can need a gradient."""
+    mods = scoring.mask_mod, scoring.score_mod
+    return tuple(x for mod in mods if isinstance(mod, FrozenMod) for x in mod.tensors)
+
+
+def with_captured(scoring: Scoring, tensors: Sequence[Tensor]) -> Scoring:
+    """Returns a frozen scoring with other tensors in place of those that `captured` gives."""
+    mods: dict[str, Any] = {}
+    for role in ("mask_mod", "score_mod"):
+        if isinstance(mod := getattr(scoring, role), FrozenMod):
+            mods[role] = replace(mod, tensors=tuple(tensors[: len(mod.tensors)]))
+            tensors = tensors[len(mod.tensors) :]
+    return replace(scoring, **mods) if mods else scoring
+
+
+def for_recomputing(scoring: Scoring, keys: int, q: Tensor, *others: object) -> Scoring | None:
+    """Returns the frozen scoring, if attention over so many keys is to be run again."""
+    if not is_worth_recomputing(keys) or (scoring.score_mod is None and not is_tracked(q, *others)):
+        return None
+    found = recorded(scoring, q.device, q.dtype)
+    if found is None or not is_tracked(q, *others, *captured(found)):
+        return None
+    return with_own_copies(found, scoring)
+
+
+def block_size(scores_per_query: int, small: bool) -> int:
+    """Returns how many queries to take at a time."""
+    most = max(1, MAX_SCORES // max(1, scores_per_query))
+    return min(most, MAX_RECOMPUTED_QUERIES) if small else most
+
+
 class Query(NamedTuple):
     """`[tokens, heads, width]` each. `content` is the nope part, or once absorbed, the latent."""
 
@@ -104,26 +176,33 @@ class Places(NamedTuple):
 
 def attend_request(scoring: Scoring, q: Query, keys: Keys, places: Places) -> State:
     """Returns one request's state, in float32 or wider."""
-    dtype = wide(q.content.dtype)
-    keys = Keys(*(part.to(dtype) for part in keys))
-    tokens, heads, _ = q.content.shape
-    step = max(1, MAX_SCORES // max(1, heads * len(places.k_pos)))
+    keys = Keys(*(part.to(wide(q.content.dtype)) for part in keys))
+    fixed = for_recomputing(scoring, len(places.k_pos), *q, *keys)
+    step = block_size(q.content.shape[1] * len(places.k_pos), small=fixed is not None)
+    attend = partial(_attend_block, fixed or scoring, places.request, places.first_head)
     blocks = []
-    for start in range(0, max(tokens, 1), step):
-        block = slice(start, start + step)
-        content, rope = (part.to(dtype) for part in q.rows(block))
-        scores = (_dot(content, keys.content) + _dot(rope, keys.rope)) * scoring.scale
-        here = places._replace(q_pos=places.q_pos[block])
-        weights, lse = softmax(masked(scoring, scores, here))
-        blocks.append(State(_average(weights, keys.value), lse))
+    for block in zip(*(x.split(step) for x in (*q, places.q_pos)), strict=True):
+        if fixed is None:
+            blocks.append(attend(*block, places.k_pos, *keys, *captured(scoring)))
+        else:
+            blocks.append(State(*recomputed(attend, *block, places.k_pos, *keys, *captured(fixed))))
     return concatenate(blocks)
 
 
-def seen_keys(scoring: Scoring, heads: int, places: Places) -> Tensor:
+def _attend_block(scoring: Scoring, request: int | Tensor, first_head: int, *x: Tensor) -> State:
+    content, rope, q_pos, k_pos, key_content, key_rope, value, *held = x
+    content, rope = content.to(value.dtype), rope.to(value.dtype)
+    scores = (_dot(content, key_content) + _dot(rope, key_rope)) * scoring.scale
+    places = Places(request, first_head, q_pos, k_pos)
+    weights, lse = softmax(masked(with_captured(scoring, held), scores, places))
+    return State(_average(weights, value), lse)
+
+
+def seen_keys(scoring: Scoring, heads: int, places: Places, small: bool = False) -> Tensor:
     """Returns, for each of a request's keys, whether any head of any of its queries sees it."""
     seen, mask = places.k_pos < -1, replace(scoring, score_mod=None)
     blank = torch.zeros((), dtype=torch.float16, device=seen.device)
-    step = max(1, MAX_SCORES // max(1, heads * len(seen)))
+    step = block_size(heads * len(seen), small)
     for start in range(0, len(places.q_pos), step):
         q_pos = places.q_pos[start : start + step]
         scores = blank.expand(len(q_pos), heads, len(seen))

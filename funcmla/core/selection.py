@@ -1,6 +1,8 @@
 """Giving each token its own list of keys, and attention over such lists in PyTorch."""
 
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from einops import einsum
@@ -8,13 +10,26 @@ from jaxtyping import Int32
 from torch import Tensor
 
 from funcmla.core import checks
-from funcmla.core.batch import Batch, locate, ranges, traced_on_host, view_of
+from funcmla.core.batch import Batch, locate, ranges, request_window, traced_on_host, view_of
+from funcmla.core.block_scaled import Packed
 from funcmla.core.cache import Cache, format_of, read_stored, with_pages
 from funcmla.core.call import Call, check_tokens
-from funcmla.core.paging import capacity
-from funcmla.core.scoring import MAX_SCORES, Places, Scoring, concatenate, masked
+from funcmla.core.formats import Float8, Plain, Scale
+from funcmla.core.page_gradients import ReadRows
+from funcmla.core.paging import capacity, key_count, read_rows
+from funcmla.core.recompute import recomputed
+from funcmla.core.scoring import (
+    Places,
+    Scoring,
+    block_size,
+    captured,
+    concatenate,
+    for_recomputing,
+    masked,
+    with_captured,
+)
 from funcmla.core.state import State, softmax, wide
-from funcmla.core.torch_modes import is_tracked
+from funcmla.core.torch_modes import is_plain_reverse_mode, is_tracked
 
 
 def select(batch: Batch, positions: Int32[Tensor, "tokens k"]) -> Batch:
@@ -44,17 +59,11 @@ def check_k(name: str, k: int) -> None:
         raise ValueError(f"{name} is {k}; a token selects at most 2**30 keys")
 
 
-def rows_at(
-    cache: Cache, batch: Batch, request: Tensor, positions: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Returns the stored rows at some positions, and the positions with -1 where there is none.
-
-    This rank has none outside the batch's range of keys. Such rows are zeros.
-    """
+def slots_at(cache: Cache, batch: Batch, request: Tensor, positions: Tensor) -> Tensor:
+    """Returns the slots of some positions, or -1 where this rank has no key in range."""
     found, shard, lengths = ranges(batch), batch.shard, batch._lengths
     if not (capacity(cache, batch) and lengths.count):
-        nothing = read_stored(cache, slice(0), slice(None)).sum((0, 1), dtype=_stored_dtype(cache))
-        return nothing.expand(*positions.shape, -1), torch.full_like(positions, -1)
+        return torch.full_like(positions, -1, dtype=torch.int64)
     own = (request - lengths.first).clamp(min=0)
     local = shard.local_len(positions.clamp(min=0))
     held = (request >= 0) & (shard.position(local) == positions) & (positions < found.key_to[own])
@@ -63,8 +72,24 @@ def rows_at(
     held = held & (local < capacity(cache, batch))
     local = local.masked_fill(~held, 0)
     page = batch.block_table[own + lengths.first, local // cache.page_size]
-    rows = read_stored(cache, page.clamp(0, len(cache.pages) - 1), local % cache.page_size)
-    return rows.masked_fill(~held[..., None], 0), positions.masked_fill(~held, -1)
+    first = page.clamp(0, len(cache.pages) - 1).long() * cache.page_size
+    return (first + local % cache.page_size).masked_fill(~held, -1)
+
+
+def rows_at(
+    cache: Cache, batch: Batch, request: Tensor, positions: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns the stored rows at some positions, and the positions with -1 where there is none.
+
+    This rank has none outside the batch's range of keys. Such rows are zeros.
+    """
+    if not (capacity(cache, batch) and batch._lengths.count):
+        nothing = read_stored(cache, slice(0), slice(None)).sum((0, 1), dtype=_stored_dtype(cache))
+        return nothing.expand(*positions.shape, -1), torch.full_like(positions, -1)
+    slots = slots_at(cache, batch, request, positions)
+    absent, slots = slots < 0, slots.clamp(min=0)
+    rows = read_stored(cache, slots // cache.page_size, slots % cache.page_size)
+    return rows.masked_fill(absent[..., None], 0), positions.masked_fill(absent, -1)
 
 
 def _stored_dtype(cache: Cache) -> torch.dtype:
@@ -73,35 +98,93 @@ def _stored_dtype(cache: Cache) -> torch.dtype:
 
 def attend_selected(scoring: Scoring, call: Call, peaks: Tensor | None) -> State:
     """Returns the state, in float32 or wider, of absorbed queries over their lists."""
-    cache, batch, dtype, (tokens, heads, _) = (
-        call.cache,
-        call.batch,
-        wide(call.dtype),
-        call.out_shape,
-    )
-    assert batch.selected is not None
-    if not cache.quantized and torch.is_grad_enabled() and is_tracked(cache.pages):
-        # Many tokens select one row, and autograd sums their gradients in the row's dtype.
-        cache = with_pages(cache, cache.pages.to(dtype))
-    requests, q_pos = locate(batch)
-    width = max(heads, cache.latent_dim + cache.rope_dim)
-    step = max(1, MAX_SCORES // max(1, width * batch.selected.shape[1]))
+    cache, batch, lists = call.cache, call.batch, call.batch.selected
+    assert lists is not None
+    fixed = for_recomputing(scoring, lists.shape[1], *call.tensors()) if peaks is None else None
+    width = max(call.out_shape[1], cache.latent_dim + cache.rope_dim)
+    step = block_size(width * lists.shape[1], small=fixed is not None)
+    scoring, (requests, q_pos) = fixed or scoring, locate(batch)
+    reading = _Reading(scoring, batch.first_head, format_of(cache), cache.latent_dim, cache.scale)
+    held = captured(scoring)
+    if isinstance(cache.scale, Tensor):
+        held += (cache.scale.clone() if fixed else cache.scale,)
+    pool = None
+    if fixed or (torch.is_grad_enabled() and is_tracked(cache.pages)):
+        pool, index, positions = _pooled(call, requests[:, None], lists.long())
     states = []
-    for start in range(0, max(tokens, 1), step):
-        own = slice(start, start + step)
-        rows, k_pos = rows_at(cache, batch, requests[own, None], batch.selected[own].long())
-        places = Places(requests[own], batch.first_head, q_pos[own], k_pos)
-        # A weight of zero times NaN is NaN, and freed pages and padding may hold that.
-        blank = torch.zeros((), device=rows.device).expand(len(rows), heads, k_pos.shape[1])
-        seen = (masked(replace(scoring, score_mod=None), blank, places) == 0).any(1)
-        rows = format_of(cache).dequantise(
-            rows.masked_fill(~seen[..., None], 0), cache.scale, dtype
-        )
-        q = torch.cat(call.q.rows(own), -1).masked_fill(q_pos[own, None, None] < 0, 0)
-        scores = einsum(q.to(dtype), rows, "token head width, token key width -> token head key")
-        scores = masked(scoring, scores * scoring.scale, places)
-        if peaks is not None and scores.numel():
-            peaks[own] = scores.detach().amax(-1)
-        weights, lse = softmax(scores)
-        states.append(State(weights @ rows[..., : cache.latent_dim], lse))
+    for i, q in enumerate(zip(*(part.split(step) for part in call.q), strict=True)):
+        own = slice(i * step, (i + 1) * step)
+        others = *q, requests[own], q_pos[own], *held
+        into = None if peaks is None else peaks[own]
+        if pool is None:
+            rows, k_pos = rows_at(cache, batch, requests[own, None], lists[own].long())
+            states.append(_attend_rows(reading, into, rows, k_pos, *others))
+        else:
+            attend = partial(_attend_pooled, reading, into)
+            inputs = pool, index[own], positions[own], *others
+            states.append(State(*recomputed(attend, *inputs)) if fixed else attend(*inputs))
     return concatenate(states)
+
+
+class _Reading(NamedTuple):
+    """What a block needs besides its tensors, which replace any that are in here."""
+
+    scoring: Scoring
+    first_head: int
+    format: Plain | Float8 | Packed
+    latent_dim: int
+    scale: Scale
+
+
+def _pooled(call: Call, request: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns a copy of the rows that may be selected, each entry's row in it, and its position.
+
+    A block's gradient is as large as what it reads from, and the pages may be far larger, or be
+    overwritten before the backward pass.
+    """
+    cache, batch = call.cache, call.batch
+    count, wanted = key_count(cache, batch), not cache.quantized and is_tracked(cache.pages)
+    # Many tokens select one row, and autograd sums their gradients in the row's dtype.
+    if wanted and not is_plain_reverse_mode():
+        cache = with_pages(cache, cache.pages.to(wide(call.dtype)))
+    if positions.numel() <= count or not (capacity(cache, batch) and request_window(batch)):
+        rows, positions = rows_at(cache, batch, request, positions)
+        rows, index = rows.flatten(0, 1), torch.arange(positions.numel(), device=rows.device)
+    else:
+        rows, _, starts = read_rows(cache, batch, None)
+        own = (request - request_window(batch).start).clamp(min=0)
+        index = starts[own] + batch.shard.local_len(positions.clamp(min=0))
+        if (key_from := ranges(batch).key_from) is not None:
+            index = index - batch.shard.local_len(key_from)[own]
+        absent = slots_at(cache, batch, request, positions) < 0
+        index, positions = index.masked_fill(absent, count), positions.masked_fill(absent, -1)
+        rows = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
+    return rows.to(wide(call.dtype)) if wanted else rows, index.view(positions.shape), positions
+
+
+def _attend_pooled(
+    reading: _Reading, peaks: Tensor | None, pool: Tensor, index: Tensor, *others: Tensor
+) -> State:
+    if pool.requires_grad and is_plain_reverse_mode():
+        rows = ReadRows.apply(pool[:, None], index, index.new_zeros(()))
+    else:
+        rows = pool[index]
+    return _attend_rows(reading, peaks, rows, *others)
+
+
+def _attend_rows(reading: _Reading, peaks: Tensor | None, *tensors: Tensor) -> State:
+    rows, k_pos, content, rope, requests, q_pos, *held = tensors
+    scale = held.pop() if isinstance(reading.scale, Tensor) else reading.scale
+    scoring, dtype = with_captured(reading.scoring, held), wide(content.dtype)
+    places = Places(requests, reading.first_head, q_pos, k_pos)
+    # A weight of zero times NaN is NaN, and freed pages and padding may hold that.
+    blank = torch.zeros((), device=rows.device).expand(*content.shape[:2], k_pos.shape[1])
+    seen = (masked(replace(scoring, score_mod=None), blank, places) == 0).any(1)
+    rows = reading.format.dequantise(rows.masked_fill(~seen[..., None], 0), scale, dtype)
+    q = torch.cat([content, rope], -1).masked_fill(q_pos[:, None, None] < 0, 0)
+    scores = einsum(q.to(dtype), rows, "token head width, token key width -> token head key")
+    scores = masked(scoring, scores * scoring.scale, places)
+    if peaks is not None and scores.numel():
+        peaks.copy_(scores.detach().amax(-1))
+    weights, lse = softmax(scores)
+    return State(weights @ rows[..., : reading.latent_dim], lse)

@@ -33,6 +33,22 @@ def is_tracked(*values: object) -> bool:
     return False
 
 
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_plain_reverse_mode() -> bool:
+    """Returns whether autograd records, with no `torch.func` transform and no forward mode."""
+    return torch.is_grad_enabled() and not (is_in_torch_func() or is_in_forward_mode())
+
+
+def is_last_backward(*cotangents: Tensor) -> bool:
+    """Returns whether nothing differentiates or maps this `backward`, so it may sum in place."""
+    if torch.is_grad_enabled() or is_in_torch_func() or is_in_forward_mode():
+        return False
+    return not any(map(torch._C._functorch.is_legacy_batchedtensor, cotangents))
+
+
 @contextmanager
 def with_autograd() -> Iterator[None]:
     """Records gradients inside an operator, whose caller may have dispatched it below autograd."""
