@@ -16,7 +16,7 @@ from funcmla.core.expression import Expression
 from funcmla.core.primitives import ACTIVE, TORCH, Primitives
 from funcmla.core.scoring import Scoring, UncompilableModError
 from funcmla.core.state import State
-from funcmla.core.torch_modes import is_tracked
+from funcmla.core.torch_modes import is_plain_reverse_mode, is_tracked
 from funcmla.kernels.targets import INTERPRETER, Target, target_of
 
 if TYPE_CHECKING:
@@ -61,6 +61,11 @@ class Chosen(Primitives):
         """Returns the interpreter that keeps these promises too, or raises if none can."""
         return self
 
+    @property
+    def for_gradients(self) -> "Chosen":
+        """Returns the interpreter of the same backend that autograd can follow."""
+        return self
+
     def shortcut(self, scoring: Scoring, call: Call, q: Any, state: State) -> "Shortcut | None":
         """Returns any quicker way to repeat an `attend_expanded` of `q` that gave this state."""
         return None
@@ -100,6 +105,10 @@ class WithoutGpu(InTorch):
         super().check(scoring, call)
         warn_of_uncompilable(scoring, call.device)
 
+    @property
+    def for_gradients(self) -> Chosen:
+        return InTorch(self.backend, self.reason)  # a GPU would then refuse no mod
+
 
 def check_backend(backend: str) -> str:
     checks.choice("backend", backend, BACKENDS)
@@ -137,13 +146,15 @@ def choose(
     """
     if backend == "torch":
         return InTorch(backend, "it was asked for")
-    if is_tracked(lead, *others):
-        return _without_kernels(backend, "gradients are required, or torch.func is active")
+    if (tracked := is_tracked(lead, *others)) and not is_plain_reverse_mode():
+        return _without_kernels(backend, "torch.func or forward-mode differentiation is active")
     if lead.dtype == torch.float64:
         return _without_kernels(backend, "the kernels do not take float64")
-    if absent is not None:
-        return _kernels(backend, absent, lead.device)
-    return _for_device(backend, device or lead.device)
+    if absent is None:
+        ops = _for_device(backend, device or lead.device)
+    else:
+        ops = _kernels(backend, absent, lead.device)
+    return ops.for_gradients if tracked else ops
 
 
 def _without_kernels(backend: str, reason: str) -> Chosen:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from funcmla.kernels.backward_call import Backward
 from funcmla.kernels.decode_call import Decode, Sparse
 from funcmla.kernels.generated import PLAIN_ATTENTION
 from funcmla.kernels.prefill_call import Prefill
@@ -19,6 +20,7 @@ KERNELS = {
     Decode: ("hopper.decode_float8", "hopper.decode", "portable.decode"),
     Sparse: ("hopper.decode_packed", "hopper.decode", "portable.sparse"),
     Prefill: ("hopper.prefill", "portable.prefill"),
+    Backward: ("hopper.backward", "portable.backward"),
 }
 _FAILED = "Gluon failed to compile"
 
@@ -28,13 +30,13 @@ given_up: set[tuple[Any, ...]] = set()
 
 
 def attend(
-    work: Decode | Prefill,
+    work: Decode | Prefill | Backward,
     launch: Launcher,
     backend: str,
     target: Target,
     explain: Callable[[str], None],
 ) -> tuple[Tensor, Tensor]:
-    """Returns the state from the first kernel that takes the work.
+    """Returns the state from the first kernel that takes the work. `Backward` fills its own.
 
     If that is not a Hopper kernel where one could have run, `explain` hears why.
     """

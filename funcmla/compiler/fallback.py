@@ -26,6 +26,11 @@ def warn_once(cause: str, message: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def warn_of_failure(error: CompileError) -> None:
+    instead = "PyTorch, which is slower, runs each step that fails in this way"
+    warn_once(error.cause, f"{error} ({error.cause}). {instead}.")
+
+
 class Fallback(Chosen):
     """The PyTorch steps of an interpreter that runs the others as kernels."""
 
@@ -59,8 +64,7 @@ def or_in_pytorch(step: Step) -> Step:
             required = ops.backend != "auto" or ops.promises.invariant
             if required or _has_device_function(arguments[0]):
                 raise
-            instead = "PyTorch, which is slower, runs each step that fails in this way"
-            warn_once(error.cause, f"{error} ({error.cause}). {instead}.")
+            warn_of_failure(error)
         return getattr(Fallback, step.__name__)(ops, *arguments)
 
     return cast(Step, run)

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from funcmla.compiler.backends import InTorch, inherit
+from funcmla.compiler.backends import inherit
 from funcmla.core import checks, custom_ops
 from funcmla.core.attention import checked_scoring
 from funcmla.core.batch import Batch, for_all_requests, traced_on_host
@@ -17,7 +17,13 @@ from funcmla.core.paging import Gathered, bound_to, check_gather, with_rows
 from funcmla.core.primitives import ACTIVE
 from funcmla.core.scoring import MaskMod, ScoreMod
 from funcmla.core.state import State, checked_state
-from funcmla.core.torch_modes import is_tracked, outside_the_graph, without_autocast
+from funcmla.core.torch_modes import (
+    is_in_forward_mode,
+    is_in_torch_func,
+    is_tracked,
+    outside_the_graph,
+    without_autocast,
+)
 from funcmla.core.varlen import checked_varlen
 
 
@@ -41,7 +47,7 @@ def append(
     if donate:
         check_writable(cache)
     ops = inherit(backend, latent, rope, cache.pages, cache.scale)
-    if isinstance(ops, InTorch) and is_tracked(latent, rope, cache.pages, cache.scale):
+    if is_tracked(latent, rope, cache.pages, cache.scale):
         written = with_rows(cache, batch, torch.cat([latent, rope], -1))
         return _overwrite(cache, written) if donate else written
     cache = cache if donate else with_pages(cache, cache.pages.clone())
@@ -105,7 +111,7 @@ def merge(*states: State, backend: str = "auto") -> State:
                 f"{list(first.shape)}; merged states must be of the same queries"
             )
     dtype = functools.reduce(torch.promote_types, (out.dtype for out, _ in states))
-    return inherit(backend, first).merge(states, dtype)
+    return inherit(backend, *(part for state in states for part in state)).merge(states, dtype)
 
 
 def with_sinks(state: State, logits: Float[Tensor, " heads"], *, backend: str = "auto") -> State:
@@ -157,7 +163,8 @@ def varlen_attention(
     """
     if torch.compiler.is_compiling():
         tensors = [q, k, v, query_start, key_start]
-        if is_tracked(*tensors) or mask_mod is not None or score_mod is not None:
+        only_in_eager = is_in_torch_func() or is_in_forward_mode()
+        if only_in_eager or mask_mod is not None or score_mod is not None:
             options = {"max_query_len": max_query_len, "scale": scale, "causal": causal}
             mods = {"mask_mod": mask_mod, "score_mod": score_mod}
             return outside_the_graph(varlen_attention, *tensors, **options, **mods, backend=backend)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ from funcmla.core.varlen import without_keys
 from funcmla.core.weights import Weights
 from funcmla.kernels import index_call
 from funcmla.kernels.arguments import Paged
+from funcmla.kernels.backward_call import Backward
 from funcmla.kernels.decode_call import Decode, Sparse
 from funcmla.kernels.portable import cache as cache_kernels
 from funcmla.kernels.portable import merge, prefill, project
@@ -71,6 +72,12 @@ class KernelPrimitives(Fallback):
             twin.promises = promises.added_to(self.promises)
             twin = self._twins.setdefault(promises, twin)
         return twin
+
+    @cached_property
+    def for_gradients(self) -> "KernelPrimitives":
+        from funcmla.compiler.differentiable import DifferentiableKernels
+
+        return DifferentiableKernels(self.backend, self.target, self.launch, self.explain, self.gpu)
 
     def check(self, scoring: Scoring, call: Call) -> None:
         if self.promises.invariant and call.weights is not None:
@@ -185,13 +192,14 @@ class KernelPrimitives(Fallback):
     def project(
         self, x: Tensor, matrices: Tensor, dtype: torch.dtype, out: Tensor | None = None
     ) -> Tensor:
+        if is_tracked(x, matrices):
+            by_head = x.to(dtype).transpose(0, 1) @ matrices.to(dtype)
+            return by_head.transpose(0, 1).contiguous()
         tokens, heads, width = x.shape
         if out is None:
             out = x.new_empty((tokens, heads, matrices.shape[2]), dtype=dtype)
         if not width:
             return out.zero_()
-        if is_tracked(x) and self._declines("a function's result needs a gradient"):
-            return super().project(x, matrices, dtype)
         if self.promises.invariant:
             project.project(self.launch, self.target, x, matrices, out)
             return out
@@ -339,31 +347,41 @@ class KernelPrimitives(Fallback):
     def attend_varlen(
         self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
     ) -> State:
-        (tokens, heads, _), dtype = q.content.shape, q.content.dtype
+        return self.varlen_as(q.content.dtype, scoring, q, keys, query_start, key_start)
+
+    def varlen_as(
+        self, dtype: torch.dtype, scoring: Scoring, q: Query, keys: Keys, *starts: Tensor
+    ) -> State:
+        (tokens, heads, _), (query_start, key_start) = (
+            q.content.shape,
+            map(Tensor.contiguous, starts),
+        )
         call = without_keys(q, query_start) if scoring.has_mods and len(key_start) > 1 else None
         mods = NO_MODS if call is None else bind(scoring, call, self.target)
-        if self._declines(mods.obstacle or self.obstacle(_widths(keys), dtype)):
+        if self._declines(mods.obstacle or self.obstacle(_widths(keys), q.content.dtype)):
             return super().attend_varlen(scoring, q, keys, query_start, key_start)
         if not (tokens and len(keys.value)):
             return empty_state((tokens, heads, keys.value.shape[2]), dtype, q.content.device)
-        requests = kernel_arguments.varlen_requests(
-            query_start.contiguous(), tokens, heads, scoring.causal
-        )
-        state = _destination(q.content, keys.value.shape[2], None, dtype, None)
-        work = Prefill(*q, *keys, key_start.contiguous(), requests, scoring.scale, *state, None)
+        requests = kernel_arguments.varlen_requests(query_start, tokens, heads, scoring.causal)
         if call is not None:
-            work = work._replace(
-                requests=mods.added_to(
-                    kernel_arguments.with_positions(requests, key_start), call.batch
-                ),
-                mods=mods.functions,
-                stencil=mods.wants_stencil,
-            )
+            requests = kernel_arguments.with_positions(requests, key_start)
+            requests = mods.added_to(requests, call.batch)
+        state = _destination(q.content, keys.value.shape[2], None, dtype, None)
+        work = Prefill(
+            *q, *keys, key_start, requests, scoring.scale, *state, None, mods.functions,
+            mods.wants_stencil,
+        )  # fmt: skip
         return State(*self.dispatch(work, self.launch))
+
+    def _leaves_to_pytorch(self, *states: State) -> bool:
+        """Returns whether a merge is PyTorch's, as it is when autograd must transpose it."""
+        parts = [part for state in states for part in state]
+        float64 = any(part.dtype == torch.float64 for part in parts)
+        return self._declines("a state is float64" if float64 else None) or is_tracked(*parts)
 
     @or_in_pytorch
     def merge(self, states: tuple[State, ...], dtype: torch.dtype) -> State:
-        if self._declines(_merge_obstacle(*states)):
+        if self._leaves_to_pytorch(*states):
             return super().merge(states, dtype)
         replayable = self.gpu is not None and len(states) == 2
         if replayable and (state := replays.merge(self, states[0], states[1], dtype)):
@@ -376,7 +394,7 @@ class KernelPrimitives(Fallback):
 
     @or_in_pytorch
     def merge_ranks(self, stack: State, carry: State | None, dtype: torch.dtype) -> State:
-        if self._declines(_merge_obstacle(stack, carry or stack)):
+        if self._leaves_to_pytorch(stack, carry or stack):
             return super().merge_ranks(stack, carry, dtype)
         if carry is None:
             carry, stack = rows_of(stack, 0), rows_of(stack, slice(1, None))
@@ -384,7 +402,7 @@ class KernelPrimitives(Fallback):
 
     @or_in_pytorch
     def add_sinks(self, state: State, logits: Tensor) -> State:
-        if self._declines(_merge_obstacle(state)):
+        if self._leaves_to_pytorch(state) or is_tracked(logits):
             return super().add_sinks(state, logits)
         return State(*merge.with_sinks(self.launch, state, logits))
 
@@ -421,7 +439,9 @@ class KernelPrimitives(Fallback):
             )
         return out
 
-    def dispatch(self, work: Decode | Prefill, launch: Launcher) -> tuple[Tensor, Tensor]:
+    def dispatch(
+        self, work: Decode | Prefill | Backward, launch: Launcher
+    ) -> tuple[Tensor, Tensor]:
         return dispatch.attend(work, launch, self.backend, self.target, self.explain)
 
 
@@ -441,13 +461,6 @@ def _destination(
     if out is None or out.dtype != dtype or out.data_ptr() % 16:
         out = q.new_empty((tokens, heads, value), dtype=dtype)
     return State(out, carry.lse if carry else q.new_empty((tokens, heads), dtype=torch.float32))
-
-
-def _merge_obstacle(*states: State) -> str | None:
-    parts = [part for state in states for part in state]
-    if is_tracked(*parts):
-        return "a state needs a gradient"
-    return "a state is float64" if any(part.dtype == torch.float64 for part in parts) else None
 
 
 def _widths(keys: Keys) -> tuple[int, int, int]:

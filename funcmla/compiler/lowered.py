@@ -38,6 +38,9 @@ class Step:
 class Lowered:
     """`workspace_bytes` is the most memory that the call holds at once, its result included.
 
+    If an argument needs a gradient, the steps and the memory are those of both passes, and include
+    the gradients of the result and of the arguments.
+
     It leaves out the BLAS library's standing workspace, and what a user's function allocates if
     that cannot run on shapes alone.
     """
@@ -92,7 +95,7 @@ def _paragraphs(steps: tuple[Step, ...]) -> list[str]:
     paragraphs: list[list[str]] = [[]]
     for step in steps:
         paragraphs[-1].append(str(step))
-        if step.name == "attend":
+        if step.name in ("attend", "backward"):
             paragraphs.append([])
     return ["\n".join(lines) for lines in paragraphs if lines]
 

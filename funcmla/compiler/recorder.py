@@ -23,19 +23,21 @@ from funcmla.compiler.backends import (
 from funcmla.compiler.dry_run import NoAddresses, OnShapes, PeakMemory, has_real_tensors, on_meta
 from funcmla.compiler.lowered import Lowered, Step
 from funcmla.compiler.mods.portability import refuse_uncompilable
-from funcmla.core.batch import Batch, on_host, request_window, token_count
+from funcmla.core.batch import Batch, on_host, request_window
 from funcmla.core.cache import Cache, stored_width
 from funcmla.core.call import Call
 from funcmla.core.expression import Expression
 from funcmla.core.groups import Group
 from funcmla.core.indexing import IndexCall, KeyRanges, Selection
 from funcmla.core.norm_rope import Projected
-from funcmla.core.paging import Gathered, capacity, key_count
+from funcmla.core.paging import Gathered, key_count, scored_pairs
 from funcmla.core.prefix_split import Cut
 from funcmla.core.primitives import TORCH, Primitives
+from funcmla.core.recompute import gradients
 from funcmla.core.scoring import Keys, Query, Scoring, name_of
 from funcmla.core.slots import PackedTokens
 from funcmla.core.state import State, empty_state
+from funcmla.core.torch_modes import is_plain_reverse_mode
 from funcmla.core.weights import Weights
 from funcmla.kernels.targets import TARGETS, Target
 
@@ -84,11 +86,14 @@ class Recorder(Chosen):
         if isinstance(inner, InTorch):
             tape.reasons[f'backend "{backend}": PyTorch, because {inner.reason}'] = None
             return Recorder(tape, inner.keeping(self.promises))
+        from funcmla.compiler.differentiable import DifferentiableKernels
         from funcmla.compiler.kernel_primitives import KernelPrimitives
 
         assert isinstance(inner, KernelPrimitives)
         tape.reasons[f'backend "{backend}": kernels for {inner.target.name}'] = None
-        kernels = KernelPrimitives(backend, inner.target, tape.keep, tape.notes.append)
+        kernels = type(inner)(backend, inner.target, tape.keep, tape.notes.append)
+        if isinstance(kernels, DifferentiableKernels):
+            kernels.record = self._step
         return Recorder(tape, kernels.keeping(self.promises))
 
     def _step(self, name: str, what: str, flops: int, read: int, run: Callable[[], T]) -> T:
@@ -207,7 +212,7 @@ class Recorder(Chosen):
 
     def index(self, k: int, call: IndexCall) -> Selection:
         q, gates, cache, batch = call.q, call.gates, call.cache, call.batch
-        flops = 2 * q.shape[1] * q.shape[2] * _pairs(cache, batch, causal=True)
+        flops = 2 * q.shape[1] * q.shape[2] * scored_pairs(cache, batch, causal=True)
         read = _size(q, gates) + _cache_bytes(cache, key_count(cache, batch))
         what = f"the best {k} of {_keys(cache, batch)} for {len(q)} tokens"
         return self._step("index", what, flops, read, lambda: self.inner.index(k, call))
@@ -242,7 +247,7 @@ class Recorder(Chosen):
         tokens, heads, value = call.out_shape
         width = call.q.content.shape[2] + call.q.rope.shape[2] + value
         what = f"{tokens} tokens on {_keys(call.cache, call.batch)}, {form}"
-        flops = 2 * heads * width * _pairs(call.cache, call.batch, scoring.causal)
+        flops = 2 * heads * width * scored_pairs(call.cache, call.batch, scoring.causal)
         return self._step("attend", what, flops, read + _size(call.q), run)
 
     def merge(self, states: tuple[State, ...], dtype: torch.dtype) -> State:
@@ -298,7 +303,7 @@ def lower(f: Any, call: Call | IndexCall, target: Target | None = None) -> Lower
     tape = Tape(call.device, target)
     meta, kept = on_meta(call), on_meta(call)
     with tape.memory:
-        f.evaluate(Recorder(tape, TORCH), meta)
+        _forward_and_backward(f, Recorder(tape, TORCH), meta)
     del meta
     if tape.called and tape.memory.live:
         gc.collect()
@@ -311,6 +316,14 @@ def lower(f: Any, call: Call | IndexCall, target: Target | None = None) -> Lower
         )
     again = torch.set_grad_enabled(torch.is_grad_enabled())(partial(lower, f, kept))
     return Lowered(repr(f), tuple(tape.reasons), tuple(tape.steps), tape.memory.peak, again)
+
+
+def _forward_and_backward(f: Any, ops: Recorder, call: Call | IndexCall) -> None:
+    results = [x for x in f.evaluate(ops, call) if x.requires_grad]
+    if results and is_plain_reverse_mode():
+        inputs = [x for x in tree_leaves(call) if isinstance(x, Tensor)]
+        with torch.no_grad():
+            gradients(results, inputs, [torch.empty_like(x) for x in results])
 
 
 def _absent_target(backend: str, device: torch.device) -> Target | None:
@@ -334,16 +347,3 @@ def _cache_bytes(cache: Cache, rows: int) -> int:
 def _keys(cache: Cache, batch: Batch) -> str:
     bound = "" if on_host(batch) else "at most "
     return f"{bound}{key_count(cache, batch)} keys"
-
-
-def _pairs(cache: Cache, batch: Batch, causal: bool) -> int:
-    """Returns how many pairs of a query and a key are scored, or the most that could be."""
-    if (lengths := on_host(batch)) is None:
-        return token_count(batch) * capacity(cache, batch)
-    pairs = 0
-    columns = lengths.query_lens, lengths.seq_lens, lengths.key_from, lengths.key_to
-    for new, length, start, stop in zip(*(column.tolist() for column in columns), strict=True):
-        ends = torch.arange(length - new + 1, length + 1, device="cpu") + (0 if causal else stop)
-        seen = batch.shard.local_len(ends.clamp(start, stop)) - batch.shard.local_len(start)
-        pairs += int(seen.sum())
-    return pairs

@@ -11,8 +11,10 @@ from funcmla.core import checks
 from funcmla.core.batch import (
     Batch,
     locate,
+    on_host,
     on_this_stream,
     ranges,
+    token_count,
     traced_on_host,
     viewed_like,
 )
@@ -219,3 +221,16 @@ def with_rows(cache: Cache, batch: Batch, rows: Tensor) -> Cache:
     flat = torch.cat([pages.flatten(0, 1), pages.new_zeros(1, pages.shape[2])])
     written = flat.index_put((slot,), format_of(cache).quantise(rows, cache.scale))
     return with_stored_rows(cache, written[:spare].view(pages.shape))
+
+
+def scored_pairs(cache: Cache, batch: Batch, causal: bool) -> int:
+    """Returns how many pairs of a query and a key are scored, or the most that could be."""
+    if (lengths := on_host(batch)) is None:
+        return token_count(batch) * capacity(cache, batch)
+    pairs = 0
+    columns = lengths.query_lens, lengths.seq_lens, lengths.key_from, lengths.key_to
+    for new, length, start, stop in zip(*(column.tolist() for column in columns), strict=True):
+        ends = torch.arange(length - new + 1, length + 1, device="cpu") + (0 if causal else stop)
+        seen = batch.shard.local_len(ends.clamp(start, stop)) - batch.shard.local_len(start)
+        pairs += int(seen.sum())
+    return pairs

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from funcmla.compiler.backends import Chosen, InTorch, Promises, inherit
 from funcmla.core import checks
+from funcmla.core.torch_modes import is_tracked
 
 
 class UnsupportedOptionError(NotImplementedError, ValueError):
@@ -26,9 +27,10 @@ def invariant_kernels(*tensors: Tensor | None) -> Chosen:
     """Returns the interpreter for `enable_batch_invariant`, which PyTorch cannot be."""
     ops = inherit("auto", *tensors)
     assert isinstance(ops, Chosen)
-    if isinstance(ops, InTorch):
+    if isinstance(ops, InTorch) or is_tracked(*tensors):
+        reason = ops.reason if isinstance(ops, InTorch) else "gradients are required"
         raise UnsupportedOptionError(
-            f"enable_batch_invariant is not supported where {ops.reason}, as the call then runs in "
+            f"enable_batch_invariant is not supported where {reason}, as steps then run in "
             "PyTorch, whose bits depend on the batch; call it on a GPU, under torch.no_grad() and "
             "in float32 or narrower, or leave it out"
         )

@@ -66,10 +66,12 @@ class ModFunctions:
     score: Any
     bounds: Any  # of the mask over ranges, for `mask_ranges`
     cap: float  # if not 0, `score` lies between -1 and 1, and is still to be multiplied by this
+    by_head: bool  # whether the mask may depend on the head
+    slope: Any  # of the score mod, cap included, for a backward kernel
 
     def __repr__(self) -> str:
         names = ["none" if f is None else f.fn.__name__ for f in self._all()]
-        return "_".join([*names, struct.pack("d", self.cap).hex()])
+        return "_".join([*names, struct.pack("d", self.cap).hex(), str(self.by_head)])
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not all(f is None or hasattr(f.fn, "source") for f in self._all()):
@@ -77,15 +79,17 @@ class ModFunctions:
                 "a @triton.jit mod that was defined under TRITON_INTERPRET=1 cannot be compiled; "
                 "unset that variable"
             )
-        return _from_sources, (self.cap, *(None if f is None else f.fn.source for f in self._all()))
+        sources = (None if f is None else f.fn.source for f in self._all())
+        return _from_sources, (self.cap, self.by_head, *sources)
 
     def _all(self) -> tuple[Any, ...]:
-        return self.mask, self.score, self.bounds
+        return self.mask, self.score, self.bounds, self.slope
 
 
 mod_functions = cache(ModFunctions)
-PLAIN_ATTENTION = mod_functions(None, None, None, 0.0)
+PLAIN_ATTENTION = mod_functions(None, None, None, 0.0, False, None)
 
 
-def _from_sources(cap: float, *sources: str | None) -> ModFunctions:
-    return mod_functions(*(source and device_function(source) for source in sources), cap)
+def _from_sources(cap: float, by_head: bool, *sources: str | None) -> ModFunctions:
+    mask, score, bounds, slope = (source and device_function(source) for source in sources)
+    return mod_functions(mask, score, bounds, cap, by_head, slope)

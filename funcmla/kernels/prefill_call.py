@@ -13,6 +13,7 @@ from funcmla.kernels.device.schedule import SIZE
 from funcmla.kernels.generated import PLAIN_ATTENTION, ModFunctions
 from funcmla.kernels.portable.mask_bits import with_stencil
 from funcmla.kernels.portable.mask_ranges import survey_blocks, with_spans
+from funcmla.kernels.portable.mask_scan import with_scanned_spans
 from funcmla.kernels.portable.merge_parts import merge_parts
 from funcmla.kernels.portable.schedule import schedule_blocks
 from funcmla.kernels.prefill_parts import MOST_WAVES, Parts, Work, parts_for
@@ -63,11 +64,16 @@ def _results(call: Prefill, parts: int) -> Results:
     return Results(dense(out), dense(wide), call.lse, *flags, *states)
 
 
+def heads_in_l2(heads: int, bytes_each: int) -> int:
+    """Returns the greatest divisor of `heads` whose rows fit in L2 together, or else 1."""
+    fitting = min(heads, KEYS_IN_L2 // max(bytes_each, 1))
+    return next((n for n in range(fitting, 1, -1) if heads % n == 0), 1)
+
+
 def _packed(call: Prefill, parts: Parts) -> Packed:
     requests, (keys, groups, width) = call.requests, call.value.shape
     key_bytes = (call.k_content.shape[2] + width) * call.value.itemsize
-    fitting = min(requests.heads, KEYS_IN_L2 // max(keys // max(requests.size, 1) * key_bytes, 1))
-    band = next((n for n in range(fitting, 1, -1) if requests.heads % n == 0), 1)
+    band = heads_in_l2(requests.heads, keys // max(requests.size, 1) * key_bytes)
     sharing = requests.heads // groups, requests.heads // call.k_rope.shape[1]
     schedule = call.empty(SIZE.value, dtype=torch.int32, device=call.out.device)
     return Packed(call.key_start, keys, band, *sharing, *parts, schedule)
@@ -128,7 +134,9 @@ def launch_parts(
     # A stencil numbers a block's keys from its first, which a part would not.
     packed = _packed(call, Parts(1) if call.stencil else parts_for(work, rows, target.cores))
     parts, slots = packed.parts, -(-requests.tokens // rows) + requests.size
-    if call.mods.bounds is not None:
+    if call.stencil:
+        requests = with_scanned_spans(launch, requests, packed, call.mods, rows)
+    elif call.mods.bounds is not None:
         surveyed = {"requests": requests, "packed": packed, "MODS": call.mods, "ROWS": rows}
         requests = with_spans(launch, survey_blocks, slots, surveyed, call.empty)
     if call.stencil:

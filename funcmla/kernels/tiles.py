@@ -184,6 +184,17 @@ def padded(width: int) -> int:
     return max(16, 1 << (width - 1).bit_length()) if width else 0
 
 
+def cheapest_split(content: int, rope: int) -> tuple[int, int]:
+    """Returns the content and rope widths in which a kernel should hold the keys.
+
+    Keys given whole are held as two powers of two, if that is narrower: 192 as 128 + 64.
+    """
+    first = padded(content) // 2
+    if rope or first + padded(content - first) >= padded(content):
+        return content, rope
+    return first, content - first
+
+
 def aligned(*tensors: Tensor) -> bool:
     """Returns whether the compiler will know that it can load these rows 16 bytes at a time."""
     for tensor in tensors:

@@ -10,6 +10,7 @@ from torch import Tensor
 from funcmla.compiler.mods import bounds, emit
 from funcmla.compiler.mods.graph import Node, in_order, inputs_of
 from funcmla.compiler.mods.reach import check_reach
+from funcmla.compiler.mods.slope import slope_of
 from funcmla.compiler.mods.tracing import trace_or_refuse
 from funcmla.core.batch import Batch, request_window
 from funcmla.core.call import Call
@@ -25,6 +26,7 @@ class _Bound(NamedTuple):
     tensors: tuple[Tensor, ...] = ()
     graph: Node | None = None  # None for a user's own device function
     cap: float = 0.0
+    slope: Any = None
 
 
 class Mods(NamedTuple):
@@ -76,19 +78,24 @@ def _captured(tensors: tuple[Tensor, ...]) -> tuple[Captured, ...]:
     return tuple(Captured(tensor, tuple(tensor.shape), tensor.stride()) for tensor in tensors)
 
 
-def bind(scoring: Scoring, call: Call, target: Target) -> Mods:
+def bind(scoring: Scoring, call: Call, target: Target, backward: bool = False) -> Mods:
     """Returns the call's mods as device functions, or raises if a kernel cannot run them."""
     if scoring.mask_mod is None and scoring.score_mod is None:
         return NO_MODS
     mask = _bind("mask_mod", scoring.mask_mod, call, target)
-    score = _bind("score_mod", scoring.score_mod, call, target)
+    score = _bind("score_mod", scoring.score_mod, call, target, backward)
     source = mask.graph and bounds.source(mask.graph, reads_tensors=True)
     bounding = generated.device_function(source) if source else None
-    functions = generated.mod_functions(mask.function, score.function, bounding, score.cap)
+    by_head = mask.function is not None and (mask.graph is None or "head" in inputs_of(mask.graph))
+    functions = generated.mod_functions(
+        mask.function, score.function, bounding, score.cap, by_head, score.slope
+    )
     return Mods(functions, mask.tensors, score.tensors, mask.graph)
 
 
-def _bind(role: str, mod: Callable[..., Any] | None, call: Call, target: Target) -> _Bound:
+def _bind(
+    role: str, mod: Callable[..., Any] | None, call: Call, target: Target, with_slope: bool = False
+) -> _Bound:
     if mod is None:
         return _Bound()
     scores = role == "score_mod"
@@ -99,15 +106,17 @@ def _bind(role: str, mod: Callable[..., Any] | None, call: Call, target: Target)
         except TypeError:
             raise TypeError(f"{role} {name_of(mod)} must take ({parameters})") from None
         return _Bound(generated.calling(mod, scores))
-    graph, tensors = trace_or_refuse(role, mod, call.device)
-    graph, cap = emit.split_cap(graph)
+    whole, tensors = trace_or_refuse(role, mod, call.device)
+    graph, cap = emit.split_cap(whole)
     check_reach(role, graph, tensors, call)
     # The tanh instruction errs less than 16-bit keys do, and is several times cheaper.
-    source = emit.source(graph, scores, target.capability > 0, call.dtype.itemsize == 2)
-    function = generated.device_function(source)
-    return _Bound(
-        function, tuple(_placed(role, tensor, call.device) for tensor in tensors), graph, cap
+    options = scores, target.capability > 0, call.dtype.itemsize == 2
+    function = generated.device_function(emit.source(graph, *options))
+    slope = (
+        generated.device_function(emit.source(slope_of(whole), *options)) if with_slope else None
     )
+    placed = tuple(_placed(role, tensor, call.device) for tensor in tensors)
+    return _Bound(function, placed, graph, cap, slope)
 
 
 def _placed(role: str, tensor: Tensor, device: torch.device) -> Tensor:

@@ -121,7 +121,7 @@ class Writer:
                 return f"zero.to(tl.{type}) + {_literal(node.value)}"
             case "load":
                 return _load(self.load, node, args, type)
-            case "cast":
+            case "cast" | "detach":
                 return f"{names[0]} != 0" if node.dtype == torch.bool else names[0]
             case "where":
                 return f"tl.where({args[0].name}, {names[1]}, {names[2]})"

@@ -3,6 +3,7 @@
 Each function takes the result's dtype, and then the operation's own arguments by PyTorch's names.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -140,8 +141,16 @@ def where(dtype: torch.dtype, condition: Node, input: Operand, other: Operand) -
 def clamp(
     dtype: torch.dtype, input: Node, min: Operand | None = None, max: Operand | None = None
 ) -> Node:
-    raised = input if min is None else _plain("maximum", dtype, input, min)
-    return raised if max is None else _plain("minimum", dtype, raised, max)
+    raised = input if min is None else replace(_plain("maximum", dtype, input, min), value=1.0)
+    return raised if max is None else replace(_plain("minimum", dtype, raised, max), value=1.0)
+
+
+def relu(dtype: torch.dtype, input: Node, inplace: bool = False) -> Node:
+    return replace(_plain("maximum", dtype, input, 0), value=0.0)
+
+
+def detached(dtype: torch.dtype, input: Node) -> Node:
+    return _plain("detach", dtype, input) if dtype.is_floating_point else input
 
 
 def converted(

@@ -20,7 +20,8 @@ class Unsupported(Exception):
 class Node:
     """An operation's operands have one dtype, apart from a condition and a load's indices.
 
-    `value` is an "input"'s name, a "constant"'s number, or the slot of a "load"'s tensor.
+    `value` is an "input"'s name, a "constant"'s number, or the slot of a "load"'s tensor. For a
+    "minimum" or a "maximum" it is the first operand's share of the gradient at a tie, if not half.
     """
 
     op: str

@@ -52,6 +52,13 @@ def rescored(requests, scores, scale, rows, key, MODS: tl.constexpr):
 
 
 @triton.jit
+def score_slope(requests, scores, scale, rows, key, MODS: tl.constexpr):
+    """Returns the score mod's derivative in the scaled score."""
+    request, head, q_pos, k_pos = _indices(requests, rows, key)
+    return MODS.slope(requests.mods.score, scores, scale, request, head, q_pos, k_pos)
+
+
+@triton.jit
 def mask_of(requests, rows, key, MODS: tl.constexpr):
     request, head, q_pos, k_pos = _indices(requests, rows, key)
     return MODS.mask(requests.mods.mask, request, head, q_pos, k_pos)

@@ -112,11 +112,9 @@ def _part_of(block, part, size):
 
 
 @triton.jit
-def block_in_slot(requests, packed, slot, head, probes, ROWS: tl.constexpr):
-    request, first, stop = locate_block(
-        requests.query_start, requests.size, requests.tokens, slot, probes, ROWS
-    )
-    rows, real = tl.minimum(stop - first, ROWS), request < requests.size
+def packed_keys(requests, packed, request):
+    """Returns where a request's keys are packed, their count, its length and its keys' origin."""
+    real = request < requests.size
     key_base = clamp(tl.load(packed.key_start + request, real, 0), 0, packed.keys)
     keys = clamp(tl.load(packed.key_start + request + 1, real, 0), key_base, packed.keys) - key_base
     if requests.seq_lens is None:
@@ -126,6 +124,16 @@ def block_in_slot(requests, packed, slot, head, probes, ROWS: tl.constexpr):
         length = load_length(requests.seq_lens, request, real)
         key_from = load_length(requests.key_from, request, real & (requests.narrowed != 0))
         origin = local_len(requests, key_from)
+    return key_base, keys, length, origin
+
+
+@triton.jit
+def block_in_slot(requests, packed, slot, head, probes, ROWS: tl.constexpr):
+    request, first, stop = locate_block(
+        requests.query_start, requests.size, requests.tokens, slot, probes, ROWS
+    )
+    rows, real = tl.minimum(stop - first, ROWS), request < requests.size
+    key_base, keys, length, origin = packed_keys(requests, packed, request)
     clear_from, clear_to = keys * 0, keys * 0
     if requests.spans is not None:
         skipped, shown_to, clear_from, clear_to = load_span(requests, slot, real)

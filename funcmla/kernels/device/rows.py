@@ -41,3 +41,10 @@ def store_rows(base, rows, live, columns, values, WIDTH: tl.constexpr):
     """Writes rows of a contiguous `[rows, WIDTH]` tensor, rounding to its dtype."""
     at = base + rows.to(tl.int64)[:, None] * WIDTH + _across(columns)
     tl.store(at, values.to(base.dtype.element_ty), within(live, columns, WIDTH))
+
+
+@triton.jit
+def store_view(tensor, outer, inner, live, columns, values, WIDTH: tl.constexpr):
+    """Writes the rows `[outer, inner, :]` of a `View`, rounding to its dtype."""
+    at = pointers(tensor, offsets(tensor, outer, inner), columns)
+    tl.store(at, values.to(tensor.base.dtype.element_ty), within(live, columns, WIDTH))

@@ -107,17 +107,24 @@ def as_in_slots(values):
 
 
 @gluon.jit
+def as_stored(sums, dtype: gl.constexpr):
+    values = sums.to(dtype)
+    if dtype != gl.float32:
+        # As they lie, 16-bit results would be written in halves of 32-byte sectors.
+        values = gl.convert_layout(values, _in_runs(sums.shape[1]))
+    return values
+
+
+@gluon.jit
 def store_sums(
     base, first, step, rows, sums,
     FIRST: gl.constexpr, WIDTH: gl.constexpr, SHUFFLED: gl.constexpr = False,
 ):  # fmt: skip
     """Writes `rows` of an accumulator to rows `first`, `first + step`... of `[rows, WIDTH]`."""
-    values = sums.to(base.dtype.element_ty)
     if SHUFFLED:
-        values = as_in_slots(values)
-    elif values.dtype != gl.float32:
-        # As they lie, 16-bit results would be written in halves of 32-byte sectors.
-        values = gl.convert_layout(values, _in_runs(sums.shape[1]))
+        values = as_in_slots(sums.to(base.dtype.element_ty))
+    else:
+        values = as_stored(sums, base.dtype.element_ty)
     row = gl.arange(0, 64, each_row(values.type.layout))
     columns = FIRST + gl.arange(0, sums.shape[1], each_column(values.type.layout))
     store_rows(base, first + row * step, row < rows, columns, values, WIDTH)

@@ -31,7 +31,7 @@ from funcmla.kernels.device.softmax import FLOOR, softmax_end
 from funcmla.kernels.prefill_call import Prefill, launch_parts
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
-from funcmla.kernels.tiles import Tile, aligned, padded, prefill_tile
+from funcmla.kernels.tiles import Tile, aligned, cheapest_split, padded, prefill_tile
 
 
 @triton.jit
@@ -130,21 +130,10 @@ def ragged_prefill(
             store_rows(results.out.base, row, live, columns, result, VALUE)
 
 
-def _cheapest_split(content: int, rope: int) -> tuple[int, int]:
-    """Returns the content and rope widths in which the kernel should hold the keys.
-
-    Keys given whole are held as two powers of two, if that is narrower: 192 as 128 + 64.
-    """
-    first = padded(content) // 2
-    if rope or first + padded(content - first) >= padded(content):
-        return content, rope
-    return first, content - first
-
-
 def tile_for(
     target: Target, content: int, rope: int, value: int, itemsize: int, rows_aligned: bool = True
 ) -> Tile | None:
-    key_width = sum(map(padded, _cheapest_split(content, rope)))
+    key_width = sum(map(padded, cheapest_split(content, rope)))
     return prefill_tile(target, key_width, padded(value), itemsize, rows_aligned)
 
 
@@ -154,7 +143,7 @@ def refusal(call: Prefill) -> str | None:
 
 
 def attend(launch: Launcher, target: Target, call: Prefill) -> tuple[Tensor, Tensor]:
-    content, rope = widths = _cheapest_split(call.q_content.shape[2], call.q_rope.shape[2])
+    content, rope = widths = cheapest_split(call.q_content.shape[2], call.q_rope.shape[2])
     if rope != call.q_rope.shape[2]:
         q, k = call.q_content.split(widths, -1), call.k_content.split(widths, -1)
         call = call._replace(q_content=q[0], q_rope=q[1], k_content=k[0], k_rope=k[1])

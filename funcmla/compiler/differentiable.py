@@ -1,0 +1,325 @@
+"""The kernel primitives for a call that needs a gradient. Importing this module imports Triton.
+
+Attention's transpose is a kernel. The other steps are copies, sums and matrix products, which
+autograd transposes itself.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from funcmla.compiler import gradient_work, kernel_arguments
+from funcmla.compiler.backends import Promises
+from funcmla.compiler.fallback import Fallback, or_in_pytorch, warn_of_failure
+from funcmla.compiler.gradient_work import Gradients, Setting
+from funcmla.compiler.invariance import in_pytorch
+from funcmla.compiler.kernel_primitives import KernelPrimitives
+from funcmla.compiler.mods.binding import Mods, bind
+from funcmla.core import ragged, selection
+from funcmla.core.batch import locate, on_host, request_window
+from funcmla.core.cache import Cache, format_of
+from funcmla.core.call import Call
+from funcmla.core.formats import Plain
+from funcmla.core.paging import Gathered, key_count, scored_pairs
+from funcmla.core.primitives import Primitives
+from funcmla.core.recompute import pullback, saveable
+from funcmla.core.scoring import (
+    Keys,
+    Query,
+    Scoring,
+    UncompilableModError,
+    captured,
+    frozen,
+    is_device_function,
+    name_of,
+)
+from funcmla.core.state import State
+from funcmla.core.torch_modes import is_last_backward, is_tracked
+from funcmla.core.varlen import without_keys
+from funcmla.core.weights import Weights
+from funcmla.kernels.arguments import Requests
+from funcmla.kernels.backward_call import Backward, seen_keys
+from funcmla.kernels.backward_tiles import backward_tiles
+from funcmla.kernels.runtime.launch import CompileError
+
+WIDE = torch.float32
+
+
+class _Rule(NamedTuple):
+    """It holds no large tensor, or activation checkpointing could not free that."""
+
+    kernels: Callable[..., Gradients]  # see `gradient_work`
+    definition: Callable[..., State]  # of the inputs, in PyTorch, for derivatives of higher order
+    may_fall_back: bool
+
+
+class _Attended(torch.autograd.Function):
+    """Gives a state that has been computed already its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, rule: _Rule, state: State, dtype: torch.dtype, *x: Tensor) -> Any:
+        ctx.rule = rule
+        ctx.save_for_backward(*state, *x)
+        # Copies, so that the caller may change them in place.
+        return state.out.to(dtype, copy=True), state.lse.clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> Gradients:
+        (out, lse, *x), rule, needed = ctx.saved_tensors, ctx.rule, ctx.needs_input_grad[3:]
+        if is_last_backward(d_out, d_lse):
+            try:
+                found = rule.kernels(State(out, lse), State(d_out, d_lse), needed, *x)
+                return None, None, None, *found
+            except CompileError as error:
+                if not rule.may_fall_back:
+                    raise
+                warn_of_failure(error)
+        return None, None, None, *pullback(rule.definition, x, (d_out.to(WIDE), d_lse), needed)
+
+
+def _or_in_pytorch(name: str) -> Callable[..., Any]:
+    """Returns a primitive that only copies. Autograd follows PyTorch's, if it must."""
+
+    def step(ops: KernelPrimitives, cache: Cache, *others: Any) -> Any:
+        tracked = is_tracked(cache.pages, cache.scale, *others)
+        return getattr(Primitives if tracked else KernelPrimitives, name)(ops, cache, *others)
+
+    return step
+
+
+class DifferentiableKernels(KernelPrimitives):
+    """A fold first runs its tasks without gradients, so each step looks at its own tensors."""
+
+    reason = "gradients are required"
+    record: Callable[..., Any] | None = None  # `lower`'s, for the steps that no primitive names
+    gather = _or_in_pytorch("gather")
+    write_slots = _or_in_pytorch("write_slots")
+    read_tokens = _or_in_pytorch("read_tokens")
+
+    def keeping(self, promises: Promises) -> KernelPrimitives:
+        if promises.invariant:
+            raise in_pytorch(self.reason)
+        return self
+
+    def _obstacle(self, scoring: Scoring, call: Call, *widths: int) -> str | None:
+        """`widths` are those of packed keys. By default, they are what the call's would be."""
+        if is_device_function(mod := scoring.score_mod):
+            return f"score_mod {name_of(mod)} is a @triton.jit function, which has no derivative"
+        try:
+            if obstacle := bind(scoring, call, self.target).obstacle:
+                return obstacle
+        except UncompilableModError as error:
+            if self.backend != "auto":
+                raise
+            return str(error).partition(";")[0]
+        tied, value = not widths and call.weights is None, call.out_shape[2]
+        latent = call.cache.latent_dim if call.weights is None else call.weights.uk.shape[1]
+        content, rope, value = widths or (latent, call.cache.rope_dim, value)
+        if not backward_tiles(self.target, (content, rope, value), call.dtype.itemsize, tied):
+            return f"keys {content + rope} and values {value} wide fit no backward kernel's tile"
+        if tied and scoring.mask_mod is None:
+            return None
+        return self.obstacle((content, rope, value), call.dtype)
+
+    def check(self, scoring: Scoring, call: Call) -> None:
+        if self._declines(self._obstacle(scoring, call)):
+            Primitives.check(self, scoring, call)
+
+    def in_sight(self, scoring: Scoring, call: Call) -> Call:
+        if scoring.mask_mod is None or self._obstacle(scoring, call):
+            return call
+        return super().in_sight(scoring, call)
+
+    def without_unseen(self, scoring: Scoring, call: Call, found: Gathered) -> Gathered:
+        if scoring.mask_mod is None or not (len(found.rows) and call.out_shape[0]):
+            return found
+        if self._obstacle(scoring, call):
+            return Primitives.without_unseen(self, scoring, call, found)
+        mods, keys = bind(scoring, call, self.target), len(found.rows)
+        scan = self.launch, _requests(scoring, mods, call), found.key_start, keys, mods.functions
+        what = f"which of {keys} keys the mask shows"
+        seen = self._step("plan", what, 0, 0, partial(seen_keys, *scan))
+        return found._replace(rows=found.rows.masked_fill(~seen[:, None], 0))
+
+    def expand(self, latent: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
+        uk, uv = weights.uk, weights.uv
+        if not is_tracked(latent, uk, uv):
+            return super().expand(latent, weights)
+        both = latent @ torch.cat([uk, uv], 1).flatten(0, 1).T
+        content, value = both.unflatten(1, (len(uk), -1)).split([uk.shape[1], uv.shape[1]], -1)
+        return content, value
+
+    def attend_expanded(
+        self, scoring: Scoring, call: Call, carry: State | None, dtype: torch.dtype
+    ) -> State:
+        # A replay would skip `without_unseen`.
+        replayable = not (scoring.has_mods or is_tracked(*call.tensors()))
+        attend = KernelPrimitives if replayable else Primitives
+        return attend.attend_expanded(self, scoring, call, carry, dtype)
+
+    def attend(
+        self,
+        scoring: Scoring,
+        call: Call,
+        keys: Keys,
+        found: Gathered,
+        carry: State | None,
+        dtype: torch.dtype,
+    ) -> State:
+        if self._declines(self._obstacle(scoring, call)):
+            return Fallback.attend(self, scoring, call, keys, found, carry, dtype)
+        if not is_tracked(*call.q, *keys):
+            return super().attend(scoring, call, keys, found, carry, dtype)
+        with torch.no_grad():
+            state = super().attend(scoring, call, keys, found, None, WIDE)
+        state = self._over_batch(scoring, call, keys, found, state, WIDE if carry else dtype)
+        return self.finish(state, carry, dtype)
+
+    def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
+        if self._declines(self._obstacle(scoring, call)):
+            return Primitives.attend_latent(self, scoring, call, dtype)
+        if scoring.mask_mod is None and not is_tracked(*call.tensors()):
+            return super().attend_latent(scoring, call, dtype)
+        found = self.without_unseen(scoring, call, self.gather(call.cache, call.batch, call.dtype))
+        latent, rope = found.rows[:, None].split([call.cache.latent_dim, call.cache.rope_dim], -1)
+        keys = Keys(latent, rope, latent)
+        with torch.no_grad():
+            if scoring.mask_mod is None:
+                state = super().attend_latent(scoring, call, WIDE)
+            else:  # in the pages, a hidden key may hold NaN
+                state = super().attend(scoring, call, keys, found, None, WIDE)
+        return self._over_batch(scoring, call, keys[:2], found, state, dtype)
+
+    def _over_batch(
+        self,
+        scoring: Scoring,
+        call: Call,
+        keys: Sequence[Tensor],
+        found: Gathered,
+        state: State,
+        dtype: torch.dtype,
+    ) -> State:
+        scoring = frozen(scoring, call.device, call.dtype) or scoring
+        # An engine rewrites a `device_batch`'s tensors for its next step.
+        batch = call.batch if on_host(call.batch) else _copied(call.batch)
+        mods = bind(scoring, call, self.target, backward=True)
+        requests = _requests(scoring, mods, call.over(call.cache, batch))
+        places = found._replace(rows=found.rows.new_empty(len(found.rows), 0))
+
+        def definition(content: Tensor, rope: Tensor, *own: Tensor) -> State:
+            whole = Keys(*(*own, own[0])[:3])
+            return ragged.attend_batch(scoring, Query(content, rope), whole, places, batch)
+
+        pairs = scored_pairs(call.cache, call.batch, scoring.causal) if self.record else 0
+        setting = self._setting(scoring, mods, requests, pairs)
+        kernels = partial(gradient_work.of_packed_keys, setting, found.key_start)
+        return self._with_gradient(kernels, definition, state, dtype, *call.q, *keys)
+
+    @or_in_pytorch
+    def attend_varlen(
+        self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
+    ) -> State:
+        return self.varlen_from(None, scoring, q, keys, query_start, key_start)
+
+    def varlen_from(
+        self, known: State | None, scoring: Scoring, q: Query, keys: Keys, *given: Tensor
+    ) -> State:
+        """Returns what `attend_varlen` does. A `known` result is only given its gradient."""
+        starts = _copied(given)
+        call = without_keys(q, starts[0])
+        widths = keys.content.shape[2], keys.rope.shape[2], keys.value.shape[2]
+        if len(starts[0]) == 1 or self._declines(self._obstacle(scoring, call, *widths)):
+            return Primitives.attend_varlen(self, scoring, q, keys, *starts)
+        scoring = frozen(scoring, call.device, call.dtype) or scoring
+        with torch.no_grad():
+            state = known or self.varlen_as(WIDE, scoring, q, keys, *starts)
+        mods = bind(scoring, call, self.target, backward=True)
+        requests = kernel_arguments.varlen_requests(starts[0], *call.out_shape[:2], scoring.causal)
+        if scoring.has_mods:
+            requests = mods.added_to(
+                kernel_arguments.with_positions(requests, starts[1]), call.batch
+            )
+
+        def definition(*x: Tensor) -> State:
+            return ragged.attend_varlen(scoring, Query(*x[:2]), Keys(*x[2:]), *starts)
+
+        setting = self._setting(scoring, mods, requests, len(q.content) * len(keys.value))
+        kernels = partial(gradient_work.of_packed_keys, setting, starts[1])
+        return self._with_gradient(kernels, definition, state, call.dtype, *q, *keys)
+
+    def attend_selected(
+        self, scoring: Scoring, call: Call, dtype: torch.dtype, peaks: Tensor | None = None
+    ) -> State:
+        cache, batch, lists = call.cache, call.batch, call.batch.selected
+        assert lists is not None
+        idle = not (lists.numel() and request_window(batch) and key_count(cache, batch))
+        if self._declines(self._obstacle(scoring, call)) or idle:
+            return Primitives.attend_selected(self, scoring, call, dtype, peaks)
+        if not is_tracked(*call.tensors()):
+            return super().attend_selected(scoring, call, dtype, peaks)
+        scoring = frozen(scoring, call.device, call.dtype) or scoring
+        with torch.no_grad():
+            state = super().attend_selected(scoring, call, WIDE, peaks)
+        request, q_pos = locate(batch)
+        stored, index, k_pos = selection._pooled(call, request[:, None], lists.long())
+        pool = format_of(cache).dequantise(stored, cache.scale, call.dtype)
+        hidden = (q_pos[:, None] < 0) | (scoring.causal & (k_pos > q_pos[:, None]))
+        listed = request, q_pos, k_pos.masked_fill(hidden, -1)
+        mods = bind(scoring, call, self.target, backward=True)
+        setting = self._setting(scoring, mods, _requests(scoring, mods, call), 0)
+        definition = partial(_attend_listed, scoring, batch.first_head)
+        numbers = [x.int().contiguous() for x in (index, *listed)]
+        kernels = partial(gradient_work.of_selection, setting)
+        return self._with_gradient(kernels, definition, state, dtype, *call.q, pool, *numbers)
+
+    def _step(self, name: str, what: str, flops: int, moved: int, run: Callable[[], Any]) -> Any:
+        return self.record(name, what, flops, moved, run) if self.record else run()
+
+    def _setting(self, scoring: Scoring, mods: Mods, requests: Requests, pairs: int) -> Setting:
+        """`pairs` of a query and a key are scored. If it is 0, then one for each packed key."""
+
+        def run(work: Backward) -> None:
+            tokens, keys = work.requests.tokens, len(work.keys.content)
+            if not (tokens and keys and work.requests.size):
+                for part in (*(work.d_queries or ()), *(work.d_keys or ())):
+                    if part is not None:
+                        part.zero_()
+                return
+            what = f"the gradients of {tokens} tokens on {keys} keys"
+            flops = 2 * work.width_multiplied * work.requests.heads * (pairs or keys)
+            launches = partial(self.dispatch, work, self.launch)
+            self._step("backward", what, flops, work.bytes_moved, launches)
+
+        return Setting(run, requests, scoring.scale, mods.functions)
+
+    def _with_gradient(
+        self,
+        kernels: Callable[..., Gradients],
+        definition: Callable[..., State],
+        state: State,
+        dtype: torch.dtype,
+        *x: Tensor,
+    ) -> State:
+        rule = _Rule(kernels, definition, self.backend == "auto")
+        return State(*_Attended.apply(rule, state, dtype, *map(saveable, x)))
+
+
+def _requests(scoring: Scoring, mods: Mods, call: Call) -> Requests:
+    plain = kernel_arguments.requests(call.batch, call.out_shape[1], scoring.causal)
+    return mods.added_to(plain, call.batch)
+
+
+def _attend_listed(scoring: Scoring, first_head: int, *x: Tensor) -> State:
+    content, rope, pool, *numbers = x
+    index, request, q_pos, k_pos = map(Tensor.long, numbers)
+    reading = selection._Reading(scoring, first_head, Plain(), content.shape[2], None)
+    others = k_pos, content, rope, request, q_pos, *captured(scoring)
+    return selection._attend_pooled(reading, None, pool, index, *others)
+
+
+def _copied(tree: Any) -> Any:
+    return tree_map_only(Tensor, partial(torch.clone, memory_format=torch.contiguous_format), tree)

@@ -1,0 +1,51 @@
+"""The two numbers for each query that the backward pass needs, laid out by head."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from funcmla.kernels.arguments import view
+from funcmla.kernels.device.rows import load_rows, offsets
+from funcmla.kernels.runtime.launch import Launch, Launcher
+from funcmla.kernels.tiles import padded
+
+
+@triton.jit
+def row_sums(
+    sums, out, d_out, lse, d_lse, tokens, heads,
+    VALUE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0) // heads * ROWS + tl.arange(0, ROWS)
+    head, live, columns = tl.program_id(0) % heads, token < tokens, tl.arange(0, COLUMNS)
+    result = load_rows(out, offsets(out, token, head), live, columns, VALUE).to(tl.float32)
+    given = load_rows(d_out, offsets(d_out, token, head), live, columns, VALUE).to(tl.float32)
+    row = token.to(tl.int64) * heads + head
+    row_lse = tl.load(lse + row, live)
+    delta = tl.sum(result * given, 1) - tl.load(d_lse + row, live)
+    empty, at = row_lse == -float("inf"), sums + 2 * (head.to(tl.int64) * tokens + token)
+    tl.store(at, tl.where(empty, float("inf"), row_lse), live)
+    tl.store(at + 1, tl.where(empty, 0.0, delta), live)
+
+
+def sum_rows(launch: Launcher, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: Tensor) -> Tensor:
+    """Returns `[heads, tokens, 2]`: the LSE, and `delta`, which is `out · d_out - d_lse`.
+
+    An empty row gets +inf and 0, so that its weights are 0 whatever its `d_lse` holds.
+    """
+    tokens, heads, value = out.shape
+    sums, rows = lse.new_empty((heads, tokens, 2), dtype=torch.float32), -(-4096 // padded(value))
+    arguments = {
+        "sums": sums,
+        "out": view(out),
+        "d_out": view(d_out),
+        "lse": lse.contiguous(),
+        "d_lse": d_lse.contiguous(),
+        "tokens": tokens,
+        "heads": heads,
+        "VALUE": value,
+        "ROWS": rows,
+        "COLUMNS": padded(value),
+    }
+    launch(Launch(row_sums, (-(-tokens // rows) * heads, 1), arguments, {"num_warps": 4}))
+    return sums
