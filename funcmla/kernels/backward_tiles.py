@@ -40,8 +40,6 @@ def _fitted(target: Target, tile: Tile, held: int, walked: int, sums: int) -> Ti
     """`held` and `walked` are the bytes of a row, and `sums` is the width of its gradient."""
     while tile.rows > 16 and tile.rows * sums > MOST_SUMS * tile.warps:
         tile = tile._replace(rows=tile.rows // 2)
-    if tile.rows == 64 and tile.warps == 8 and target.capability >= 90:
-        tile = tile._replace(rows=32)  # two warp groups would each repeat the scores
     for field, least in (("stages", 2), ("keys", 32), ("rows", 64), ("keys", 16), ("rows", 16)):
         while _shared_bytes(tile, held, walked) > target.shared_bytes:
             if (size := getattr(tile, field)) <= least:
@@ -49,6 +47,9 @@ def _fitted(target: Target, tile: Tile, held: int, walked: int, sums: int) -> Ti
             tile = tile._replace(**{field: size - 1 if field == "stages" else size // 2})
     if _shared_bytes(tile, held, walked) > target.shared_bytes:
         tile = tile._replace(stages=1)
+    if tile.rows == 64 and tile.warps == 8 and target.capability:
+        # Four warps take 64 rows, and four more would only repeat their scores.
+        tile = tile._replace(**({"warps": 4} if 16 * sums <= MOST_SUMS else {"rows": 32}))
     return tile if _shared_bytes(tile, held, walked) <= target.shared_bytes else None
 
 

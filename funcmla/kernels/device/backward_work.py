@@ -84,6 +84,8 @@ def walk_in_slot(requests, packed, slot, probes, HELD: tl.constexpr, BY_KEY: tl.
         clear_from, clear_to = start, visible_keys(requests, sight, first)
     if requests.spans is not None:
         start, stop, clear_from, clear_to = load_span(requests, slot, count > 0)
+    stop = tl.where(count > 0, stop, start)
+    clear_to = tl.minimum(clear_to, stop)
     return Walk(request, key_base, sight, first, count, start, stop, clear_from, clear_to)
 
 

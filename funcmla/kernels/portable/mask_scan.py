@@ -62,7 +62,7 @@ def scan_mask(
 ):  # fmt: skip
     slot = tl.program_id(0)
     walk = walk_in_slot(requests, packed, slot, tl.arange(0, 32), HELD, BY_KEY)
-    stop = tl.where(walk.count > 0, walk.stop, walk.start)
+    stop = walk.stop
     start, end, run_from, clear_from, clear_to = stop, stop * 0, walk.start, stop * 0, stop * 0
     for at in range(walk.start, stop, STEP):
         walked = tl.arange(0, STEP) + at
