@@ -1,5 +1,6 @@
 """The definition of Multi-head Latent Attention."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +19,14 @@ from funcmla.core.state import State
 class Attention(Expression):
     scoring: Scoring
 
+    @property
+    def key(self) -> Hashable:
+        """Equal expressions share it, since a batch may have kept the tasks of an earlier one."""
+        return vars(self).get("_named") or id(self)
+
+    def scoring_in(self, call: Call) -> Scoring:
+        return call.mods.get(self.key, self.scoring) if call.mods else self.scoring
+
     def check(self, ops: Primitives, call: Call) -> None:
         if call.batch.selected is not None:
             call = call.absorbed(call.q)
@@ -26,15 +35,16 @@ class Attention(Expression):
             check_gather(call.cache, call.batch)
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
+        scoring = self.scoring_in(call) if call.mods else self.scoring
         if call.weights is None:
             attend = ops.attend_latent if call.batch.selected is None else ops.attend_selected
             if carry is None:
-                return attend(self.scoring, call, dtype)
-            return ops.finish(attend(self.scoring, call, carry.out.dtype), carry, dtype)
+                return attend(scoring, call, dtype)
+            return ops.finish(attend(scoring, call, carry.out.dtype), carry, dtype)
         if call.batch.selected is not None:
             # Tokens share no keys, so expansion would be paid again for each of them.
             return run_absorbed(self.run, ops, call, carry, dtype)
-        return ops.attend_expanded(self.scoring, ops.in_sight(self.scoring, call), carry, dtype)
+        return ops.attend_expanded(scoring, ops.in_sight(scoring, call), carry, dtype)
 
     def __repr__(self) -> str:
         scale, causal, mask_mod, score_mod = vars(self.scoring).values()

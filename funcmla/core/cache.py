@@ -10,7 +10,7 @@ from torch import Tensor
 from funcmla.core import checks
 from funcmla.core.block_scaled import BlockScaled, Packed, check_packed
 from funcmla.core.formats import DTYPES, FORMATS, Float8, Plain, same_bits
-from funcmla.core.page_gradients import ReadRows
+from funcmla.core.page_gradients import rows_of_pages
 from funcmla.core.pytree import describe, node
 from funcmla.core.torch_modes import is_in_torch_func, is_plain_reverse_mode, is_tracked
 
@@ -169,8 +169,7 @@ def _parts(cache: Cache) -> list[Tensor]:
 def read_stored(cache: Cache, page: Any, row: Any) -> Tensor:
     """Returns some rows as they are stored, given indices or slices."""
     if cache.pages.requires_grad and _has_summed_gradient(cache, page, row):
-        rows: Tensor = ReadRows.apply(cache.pages, page, row)
-        return rows
+        return rows_of_pages(cache.pages, page, row)
     parts = [part[page, row] for part in _parts(cache)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
@@ -203,6 +202,10 @@ def with_pages(cache: Cache, pages: Tensor) -> Cache:
         pages = same_bits(pages, cache.pages.dtype)
     widths = {"latent_dim": cache.latent_dim, "rope_dim": cache.rope_dim}
     return Cache(pages, **widths, scale=cache.scale, format=cache.format)
+
+
+def with_tensors(cache: Cache, pages: Tensor, scale: float | Tensor | None) -> Cache:
+    return replace(cache, pages=pages, scale=scale)
 
 
 def detached(cache: Cache) -> Cache:

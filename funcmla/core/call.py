@@ -1,6 +1,6 @@
 """The arguments of an attention function, checked once at the public edge."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from funcmla.core import checks
 from funcmla.core.batch import Batch, view_of, viewed_like
 from funcmla.core.cache import Cache, check_operand
 from funcmla.core.paging import bound_to
-from funcmla.core.scoring import Query
+from funcmla.core.scoring import Query, Scoring
 from funcmla.core.torch_modes import is_tracked
 from funcmla.core.weights import Weights
 
@@ -42,6 +42,8 @@ class Call(NamedTuple):
     # whose result is not the caller's own has none.
     out: Tensor | None = None
     rows: tuple[Tensor, Tensor] | None = None  # the tokens' own rows, if the cache has rounded them
+    # Frozen scorings, by `Attention.key`, to use in place of the expression's own.
+    mods: Mapping[Hashable, Scoring] | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -95,6 +97,9 @@ class Call(NamedTuple):
     def with_inputs(self, q: Query, weights: Weights | None) -> "Call":
         return self._replace(q=q, weights=weights, out=None)
 
+    def with_mods(self, mods: Mapping[Hashable, Scoring] | None) -> "Call":
+        return self._replace(mods=mods)
+
     def into(self, out: Tensor | None) -> "Call":
         return self if out is None else self._replace(out=out)
 
@@ -136,7 +141,7 @@ def checked_call(
                 f"q and cache need {heads} heads and latent width {cache.latent_dim}"
             )
     # Half the time of the constructors, which go through Python functions.
-    fields = tuple.__new__(Query, parts), cache, batch, weights, None, None, None
+    fields = tuple.__new__(Query, parts), cache, batch, weights, None, None, None, None
     call = tuple.__new__(Call, fields)
     return call if out is None and rows is None else _with_options(call, out, rows)
 
@@ -159,7 +164,8 @@ def _with_options(call: Call, out: Tensor | None, rows: NewRows | None) -> Call:
         storages = [x.untyped_storage() for x in inputs if isinstance(x, Tensor)]
         if not out.is_contiguous() or out.untyped_storage() in storages:
             out = None
-    return tuple.__new__(Call, (*call[:-2], out, pair if pair and call.cache.quantized else None))
+    pair = pair if pair and call.cache.quantized else None
+    return tuple.__new__(Call, (*call[:-3], out, pair, None))
 
 
 def checked_rows(rows: NewRows, cache: Cache, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -27,11 +27,18 @@ class Expression(ABC):
 
     _named: expression_names.Named
     chooses_interpreter: ClassVar[bool] = False
+    opaque: ClassVar[bool] = False  # whether it may run functions that are not among its fields
     invariant = False  # whether it promises the same bits in any batch
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling():
             expression_names.register(self)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is known to hold no tensor, and no function of the user's."""
+        named = vars(self).get("_named")
+        return named is not None and named.fixed
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(value for name, value in vars(self).items() if name[0] != "_")
@@ -133,6 +140,8 @@ class UserFunction(Expression):
     """Any callable `f(q, cache, batch, weights) -> State`."""
 
     function: AttentionFunction
+
+    opaque = True
 
     def check(self, ops: Primitives, call: Call) -> None:
         pass

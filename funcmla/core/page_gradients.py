@@ -62,9 +62,13 @@ class GradientTotal:
         return self._rows
 
 
-class ReadRows(torch.autograd.Function):
-    """`pages[page, row]`, for plain reverse mode."""
+def rows_of_pages(pages: Tensor, page: Tensor, row: Tensor) -> Tensor:
+    """Returns `pages[page, row]`, whose gradient goes to a total. It is for plain reverse mode."""
+    rows: Tensor = _Read.apply(pages, page, row)  # type: ignore[no-untyped-call]
+    return rows
 
+
+class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pages: Tensor, page: Tensor, row: Tensor) -> Tensor:
         ctx.total, ctx.shape = GradientTotal(pages), pages.shape

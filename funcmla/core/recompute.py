@@ -36,8 +36,7 @@ def recomputed(fn: Pure, *tensors: Tensor, fast: Pure | None = None) -> tuple[Te
     first = fn if fast is None or is_in_torch_func() else fast
     if not (torch.is_grad_enabled() and is_tracked(*tensors)):
         return tuple(first(*tensors))
-    found: tuple[Tensor, ...] = _Recomputed.apply(fn, first, *map(saveable, tensors))
-    return found
+    return tuple(_Recomputed.apply(fn, first, *map(saveable, tensors)))  # type: ignore[no-untyped-call]
 
 
 def saveable(tensor: Tensor) -> Tensor:

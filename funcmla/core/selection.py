@@ -15,7 +15,7 @@ from funcmla.core.block_scaled import Packed
 from funcmla.core.cache import Cache, format_of, read_stored, with_pages
 from funcmla.core.call import Call, check_tokens
 from funcmla.core.formats import Float8, Plain, Scale
-from funcmla.core.page_gradients import ReadRows
+from funcmla.core.page_gradients import rows_of_pages
 from funcmla.core.paging import capacity, key_count, read_rows
 from funcmla.core.recompute import recomputed
 from funcmla.core.scoring import (
@@ -166,7 +166,7 @@ def _attend_pooled(
     reading: _Reading, peaks: Tensor | None, pool: Tensor, index: Tensor, *others: Tensor
 ) -> State:
     if pool.requires_grad and is_plain_reverse_mode():
-        rows = ReadRows.apply(pool[:, None], index, index.new_zeros(()))
+        rows = rows_of_pages(pool[:, None], index, index.new_zeros(1))
     else:
         rows = pool[index]
     return _attend_rows(reading, peaks, rows, *others)

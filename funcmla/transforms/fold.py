@@ -21,6 +21,7 @@ from funcmla.core.scoring import Query
 from funcmla.core.state import State, empty_state, placed_in, rows_of, wide
 from funcmla.core.torch_modes import is_tracked
 from funcmla.core.weights import Weights
+from funcmla.transforms.fold_gradient import recomputed_fold
 
 NO_TOKENS = slice(0, 0)
 
@@ -55,6 +56,16 @@ class Fold(Expression):
 
 
 def fold(
+    ops: Primitives, call: Call, planned: Sequence[Task], carry: State | None, dtype: torch.dtype
+) -> State:
+    if len(planned) > 1 and torch.is_grad_enabled():
+        tasks = [task for task in planned if not task.takes(NO_TOKENS)]
+        if len(tasks) > 1 and (found := recomputed_fold(_fold, ops, call, tasks, carry, dtype)):
+            return found
+    return _fold(ops, call, planned, carry, dtype)
+
+
+def _fold(
     ops: Primitives, call: Call, planned: Sequence[Task], carry: State | None, dtype: torch.dtype
 ) -> State:
     every_token, state = slice(0, call.out_shape[0]), carry

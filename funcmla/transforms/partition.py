@@ -102,6 +102,8 @@ class Partition(Fold):
     functions: tuple[Expression, ...]
     options: tuple[tuple[str, Hashable, str], ...]  # with each value's type, since 16 == 16.0
 
+    opaque = True
+
     def tasks(self, call: Call) -> list[Task]:
         batch, page_size = call.batch, call.cache.page_size
         if (lengths := on_host(batch)) is None:

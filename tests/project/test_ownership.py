@@ -52,6 +52,7 @@ def test_every_memo_key_is_a_listed_constant():
 
 def test_a_call_keeps_every_field_that_a_method_does_not_name():
     extras = {"prefetched": object(), "out": object(), "rows": (torch.ones(2), torch.ones(2))}
+    extras["mods"] = {}
     old, new = (checked_call(*Case((2,), (9,)).inputs())._replace(**extras) for _ in range(2))
     changed = {
         ("batch", "prefetched"): old.on(new.batch),
