@@ -46,6 +46,7 @@ from funcmla.transforms.absorb import absorb
 from funcmla.transforms.chunked import chunked
 from funcmla.transforms.dcp import dcp
 from funcmla.transforms.partition import Lengths, Part, partition
+from funcmla.transforms.rank_gradients import summed_gradient
 from funcmla.transforms.route import route
 from funcmla.transforms.shared_prefix import shared_prefix
 from funcmla.transforms.verify_ranks import verify_ranks
@@ -103,6 +104,7 @@ __all__ = [
     "slots",
     "soft_cap",
     "split_heads",
+    "summed_gradient",
     "tree_mask",
     "varlen_attention",
     "verify_ranks",

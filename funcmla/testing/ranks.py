@@ -108,7 +108,13 @@ def simulate_ranks(world: int, fn: Callable[[SimulatedGroup], T]) -> list[T]:
             try:
                 if stream is not None:
                     torch.cuda.set_device(stream.device)
-                with torch.inference_mode(inference), torch.set_grad_enabled(grad), on_stream:
+                with (
+                    torch.inference_mode(inference),
+                    torch.set_grad_enabled(grad),
+                    # Otherwise all ranks' backward passes share the GPU's one thread, and block it.
+                    torch.autograd.set_multithreading_enabled(False),
+                    on_stream,
+                ):
                     results[rank] = fn(SimulatedGroup(meeting, rank))
             except BaseException as error:
                 error.add_note(f"Raised on simulated rank {rank} of {world}.")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from funcmla.core.batch import (
     view_of,
     with_lengths,
 )
-from funcmla.core.cache import has_whole_rows, stored_width, with_pages
+from funcmla.core.cache import has_whole_rows, stored_width, with_pages, with_tensors
 from funcmla.core.call import Call
 from funcmla.core.expression import AttentionFunction, Expression, as_expression, spell
 from funcmla.core.groups import Group, as_group, check_rank
@@ -30,6 +31,17 @@ from funcmla.core.scoring import Query
 from funcmla.core.shard import Shard
 from funcmla.core.state import State, empty_state
 from funcmla.core.torch_modes import is_tracked
+from funcmla.core.weights import Weights
+from funcmla.transforms.freezing import freeze_all
+from funcmla.transforms.rank_gradients import (
+    linked,
+    needs_gradient,
+    reads_only,
+    scattered_sum,
+    sum_of_ranks,
+    tied,
+    with_shared_gradients,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,7 +52,7 @@ class Dcp(Expression):
 
     def check(self, ops: Primitives, call: Call) -> None:
         check_rank(call.batch.shard, self.group)
-        _refuse_gradients(*call.tensors())
+        needs_gradient(*call.tensors())
         # Every rank must refuse if any does, and the first holds the most keys.
         check_fits(call.cache, call.batch, 0)
 
@@ -50,6 +62,47 @@ class Dcp(Expression):
             before = (self.group.size() - 1) * call.out_shape[1]
             call = call.over(call.cache, call.batch.from_head(before))
         self.f.check(ops, call)
+
+    @property
+    def repeats_work(self) -> bool:
+        """Whether every rank computes the whole result, so that its gradients are already whole."""
+        return False
+
+    def _as_stack(self, ops: Primitives, received: Tensor, sent: Tensor, what: str) -> Tensor:
+        """Returns the bytes of an all-gather as every rank's `sent`, with a gradient for that."""
+        stack = received.view(-1).view(sent.dtype).view(self.group.size(), *sent.shape)
+        summed = partial(scattered_sum, ops, self.group, f"{what}' gradients", self.repeats_work)
+        return linked([stack], [sent], lambda cotangent: [summed(cotangent)])[0]
+
+    def _attend(
+        self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype
+    ) -> State:
+        """Runs `f`. What the ranks hold alike gets the gradient of all of them, on each of them."""
+        if not torch.is_grad_enabled() or (self.f.is_fixed and not is_tracked(*call.tensors())):
+            state = self.f.run(ops, call, carry, dtype)
+            needs_gradient(*state)
+            return state
+        mods, cache, weights = freeze_all([self.f], call), call.cache, call.weights
+        learned = mods.with_own_copies().tensors() if needs_gradient(*mods.tensors()) else []
+        own = [*call.q, *((weights.uk, weights.uv) if weights else ())]
+        alike = [cache.scale, *learned, *([] if self.sharded_heads else own)]
+        if is_tracked(*alike):
+            alike = with_shared_gradients(ops, self.group, call.device, self.repeats_work, alike)
+            own = own if self.sharded_heads else alike[-len(own) :]
+            call = call.with_inputs(Query(*own[:2]), weights and Weights(*own[2:]))
+            call = call.over(with_tensors(cache, cache.pages, alike[0]), call.batch)
+            call = call.with_mods(mods.holding(alike[1:])) if learned else call
+        given = *alike, *own, cache.pages, *(carry or ())
+        inputs = [x for x in given if isinstance(x, Tensor) and x.requires_grad]
+        state = self.f.run(ops, call, carry, dtype)
+        accounted_for = not needs_gradient(*state) or mods.complete or self.repeats_work
+        if not (accounted_for or reads_only(state, inputs)):
+            raise ValueError(
+                f"{self.f} captures a tensor that needs a gradient, where dcp cannot find it to "
+                "add the other ranks' shares; detach it, use it outside dcp, or capture it in the "
+                "score_mod of an attention that dcp is given"
+            )
+        return tied(state, inputs) if inputs else state
 
     def __repr__(self) -> str:
         move = "keys" if isinstance(self, MovingKeys) else "states"
@@ -73,30 +126,53 @@ class MovingStates(Dcp):
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
         if not call.out_shape[0]:
+            if is_tracked(*call.tensors()):  # zeros made here would have no link to the arguments
+                return self.f.run(ops, call, carry, dtype)
             return ops.finish(empty_state(call.out_shape, dtype, call.device), carry, dtype)
         if self.sharded_heads:
             call = call.with_inputs(self._all_heads(ops, call.q), call.weights)
-        local = self.f.run(ops, call, None, dtype)
-        _refuse_gradients(*local)
+        local = self._attend(ops, call, None, dtype)
         if self.sharded_heads:
             world = self.group.size()
             by_rank = State(*(x.unflatten(1, (world, -1)).transpose(0, 1) for x in local))
-            received = ops.all_to_all(self.group, _pack(by_rank), "states")
         else:
             by_rank = State(local.out[None], local.lse[None])
+        if not local.out.requires_grad:
+            return ops.merge_ranks(self._exchanged(ops, by_rank), carry, dtype)
+        stack = self._exchanged(ops, State(*(x.detach() for x in by_rank)))
+        stack = State(*linked(stack, by_rank, partial(self._returned, ops)))
+        return ops.merge_ranks(stack, carry, dtype)
+
+    def _exchanged(self, ops: Primitives, by_rank: State) -> State:
+        """Returns each rank's state of the heads that this rank answers for."""
+        if self.sharded_heads:
+            received = ops.all_to_all(self.group, _pack(by_rank), "states")
+        else:
             received = ops.all_gather(self.group, _pack(by_rank)[0], "states")()
-        return ops.merge_ranks(_unpack(received, like=by_rank), carry, dtype)
+        return _unpack(received, like=by_rank)
+
+    def _returned(self, ops: Primitives, *cotangents: Tensor) -> list[Tensor]:
+        """The transpose of `_exchanged`. Ranks that all have the whole result share one loss."""
+        stack = State(*cotangents)
+        received = _unpack(ops.all_to_all(self.group, _pack(stack), "states' gradients"), stack)
+        return [x if self.sharded_heads else sum_of_ranks(x, mean=True)[None] for x in received]
 
     def _all_heads(self, ops: Primitives, q: Query) -> Query:
         # Sent heads first, the ranks' queries line up without another copy.
         mine = torch.cat([part.transpose(0, 1) for part in q], -1).contiguous()
         received = ops.all_gather(self.group, mine.view(-1).view(torch.uint8), "queries")()
-        whole = received.view(-1).view(mine.dtype).view(-1, *mine.shape[1:]).transpose(0, 1)
+        stack = self._as_stack(ops, received, mine, "queries") if mine.requires_grad else None
+        whole = received.view(-1).view(mine.dtype) if stack is None else stack
+        whole = whole.view(-1, *mine.shape[1:]).transpose(0, 1)
         return Query(*whole.split([part.shape[2] for part in q], -1))
 
 
 class MovingKeys(Dcp):
     """All-gathers the keys in range, then attends to them as an unsharded cache."""
+
+    @property
+    def repeats_work(self) -> bool:
+        return not self.sharded_heads
 
     def check(self, ops: Primitives, call: Call) -> None:
         super().check(ops, call)
@@ -117,12 +193,20 @@ class MovingKeys(Dcp):
     def prefetch(self, ops: Primitives, call: Call) -> Callable[[], Tensor]:
         rows = ops.gather(call.cache, _exchange(call.batch)[0], None).rows
         message = rows.view(-1).view(torch.uint8)
-        return ops.all_gather(self.group, message, "keys") if len(message) else lambda: message
+        if not len(message):
+            return lambda: message
+        wait = ops.all_gather(self.group, message, "keys")
+        return (lambda: self._as_stack(ops, wait(), rows, "keys")) if rows.requires_grad else wait
 
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
         cache, shard = call.cache, call.batch.shard
         received = (call.prefetched or self.prefetch(ops, call))()
-        rows = received.view(-1).view(cache.pages.dtype) if received.numel() else cache.pages[:0]
+        if received.requires_grad:
+            rows = received
+        else:
+            rows = (
+                received.view(-1).view(cache.pages.dtype) if received.numel() else cache.pages[:0]
+            )
         # Each run of `interleave` keys is a page, and runs alternate between the ranks.
         width = stored_width(cache)
         runs = rows.numel() // (shard.interleave * width)
@@ -130,7 +214,7 @@ class MovingKeys(Dcp):
         first_head = call.batch.first_head + self.sharded_heads * shard.rank * call.out_shape[1]
         batch = _received(call.batch, runs, cache.page_size)
         batch = view_of(batch, first_head, call.batch.selected)
-        return self.f.run(ops, call.over(whole, batch), carry, dtype)
+        return self._attend(ops, call.over(whole, batch), carry, dtype)
 
 
 def _received(batch: Batch, runs: int, page_size: int) -> Batch:
@@ -211,14 +295,6 @@ def _padded_bytes(tensor: Tensor) -> int:
     return -(-tensor.numel() * tensor.element_size() // 64) * 64
 
 
-def _refuse_gradients(*values: object) -> None:
-    if is_tracked(*values):
-        raise ValueError(
-            "dcp cannot be differentiated or used under torch.func, as its collectives would drop "
-            "the other ranks' gradients; call it under torch.no_grad()"
-        )
-
-
 def dcp(
     f: AttentionFunction, group: object, *, move: str = "states", heads: str = "replicated"
 ) -> Dcp:
@@ -232,6 +308,9 @@ def dcp(
 
     With `heads="sharded"` a rank passes and gets back only its own heads, as under tensor
     parallelism. With `"states"` that needs `weights=None`, so put `absorb` outside.
+
+    It has `f`'s first derivatives, if every rank runs the backward pass. The loss is the mean of
+    the ranks' losses, or with `heads="sharded"` their sum.
 
     >>> import funcmla as fm
     >>> q, cache, batch, weights = fm.testing.Case(query_lens=(1,), seq_lens=(70,)).inputs()

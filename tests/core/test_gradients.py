@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import funcmla as fm
 from funcmla.interop import flash_attn, flash_mla, vllm
-from funcmla.testing import Case, Widths, simulate_ranks
+from funcmla.testing import Case, Widths
 
 F64, F8 = torch.float64, torch.float8_e4m3fn
 CASE = Case((1, 3, 0, 1, 2), (5, 6, 0, 3, 2), heads=2, widths=Widths(3, 2, 2, 2), page_size=2)
@@ -290,10 +290,6 @@ def refusals():
     q, cache, batch, weights = CASE.inputs()
     float8, rows, one = cache_of(cache.pages.to(F8)), rows_for(q), torch.ones(1)
     out, lse = ATTEND(q, cache, batch, weights)
-    (group,) = simulate_ranks(1, lambda group: group)
-
-    def on_one_rank(q, move):
-        return fm.dcp(ATTEND, group, move=move)(q, cache, batch, weights)
 
     def vllm_store(rows):
         where = float8.pages.clone(), torch.arange(len(rows))
@@ -309,8 +305,6 @@ def refusals():
         return fm.append(cache, batch, rows, donate=False, backend="triton")
 
     return {
-        "dcp of states": (partial(on_one_rank, move="states"), q, "dcp cannot"),
-        "dcp of keys": (partial(on_one_rank, move="keys"), q, "dcp cannot"),
         "a kernel's attention": (attend_in_kernels, weights.uv, 'use backend="torch"'),
         "a kernel's append": (append_in_kernels, rows, 'use backend="torch"'),
         "float8 rows": (partial(fm.append, float8, batch, donate=False), rows, "float8 cache"),

@@ -11,7 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import funcmla as fm
 from examples.own_transform import ring
-from funcmla.testing import Case, assert_equal_states
+from funcmla.testing import Case, Widths, assert_equal_states
+from properties.rank_gradients import assert_has_the_oracles_gradients
 
 TIMEOUT = 15
 
@@ -36,8 +37,20 @@ def check_against_one_rank(group, rank, world, device):
         assert_equal_states(state, [part[:, own] for part in exact])
 
 
+def check_gradients(group, world, device):
+    """Both moves, a fold that recomputes, and ranks without a key of the first request."""
+    case = Case((1, 1, 0, 70), (1, 90, 0, 100), 2 * world, Widths(32, 16, 16, 16), page_size=16)
+    for heads in ("replicated", "sharded"):
+
+        def build(group, heads=heads, **mods):
+            return fm.mla(case.scale, max_keys=64, group=group, heads=heads, **mods)
+
+        assert_has_the_oracles_gradients(group, case, build, heads, torch.float32, device)
+
+
 def equal(rank, world, device):
     check_against_one_rank(dist.group.WORLD, rank, world, device)
+    check_gradients(dist.group.WORLD, world, device)
     if world == 4:
         mesh = DeviceMesh("cpu", [[0, 1], [2, 3]], mesh_dim_names=("tp", "dcp"))
         check_against_one_rank(mesh["dcp"], rank % 2, 2, device)

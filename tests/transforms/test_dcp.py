@@ -142,13 +142,6 @@ def test_what_dcp_refuses(options, how, message):
         CASE.across_ranks(lambda g: fm.dcp(ATTEND, g, **options), CASE.values(), 2, **how)
 
 
-def test_a_gradient_is_refused_and_not_dropped():
-    values = CASE.values()
-    values.q.requires_grad_()
-    with pytest.raises(ValueError, match="cannot be differentiated"):
-        CASE.across_ranks(lambda g: fm.dcp(ATTEND, g), values, 2)
-
-
 def test_a_group_is_required():
     with pytest.raises(TypeError, match="process group"):
         fm.dcp(ATTEND, 4)
