@@ -73,6 +73,8 @@ def recomputed_fold(
     lengths = on_host(call.batch)
     if lengths is None or call.rows is not None or not is_plain_reverse_mode():
         return None
+    if call.cache.quantized and call.cache.pages.requires_grad:
+        return None  # the plain fold refuses that at once
     tracked = is_tracked(*call.tensors(), *(carry or ()))
     if not tracked and all(task.f.is_fixed for task in tasks):
         return None

@@ -212,6 +212,13 @@ def test_a_float8_cache_from_inference_mode_and_its_scale(always, device, form):
     assert_close(gradients(), always(gradients))
 
 
+def test_a_gradient_for_float8_pages_is_refused_in_the_forward_pass(always):
+    q, cache, *rest = CASE.inputs()
+    cache = replace(cache, pages=cache.pages.to(torch.float8_e4m3fn).requires_grad_())
+    with pytest.raises(ValueError, match="float8 pages"):
+        FORMS["chunked"](fm.attention(CASE.scale))(q, cache, *rest)
+
+
 def twice(f, q):
     (first,) = torch.autograd.grad(f(q), q, create_graph=True)
     return torch.autograd.grad(first.square().sum(), q)
