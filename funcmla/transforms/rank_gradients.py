@@ -70,7 +70,7 @@ def tied(state: State, inputs: Sequence[Tensor]) -> State:
 def reads_only(state: State, inputs: Sequence[Tensor]) -> bool:
     """Returns whether all of the state's gradient would pass through `inputs`."""
     seen: set[Any] = {None, *(get_gradient_edge(x).node for x in inputs)}
-    waiting = [get_gradient_edge(x).node for x in state if x.requires_grad]
+    waiting: list[Any] = [get_gradient_edge(x).node for x in state if x.requires_grad]
     while waiting:
         if (node := waiting.pop()) not in seen:
             if not node.next_functions:
