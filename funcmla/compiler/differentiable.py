@@ -18,7 +18,7 @@ from funcmla.compiler.fallback import Fallback, or_in_pytorch, warn_of_failure
 from funcmla.compiler.gradient_work import Gradients, Setting
 from funcmla.compiler.invariance import in_pytorch
 from funcmla.compiler.kernel_primitives import KernelPrimitives
-from funcmla.compiler.mods.binding import Mods, bind
+from funcmla.compiler.mods.binding import NO_MODS, Mods, bind
 from funcmla.core import ragged, selection
 from funcmla.core.batch import locate, on_host, request_window
 from funcmla.core.cache import Cache, format_of
@@ -105,25 +105,32 @@ class DifferentiableKernels(KernelPrimitives):
             raise in_pytorch(self.reason)
         return self
 
-    def _obstacle(self, scoring: Scoring, call: Call, *widths: int) -> str | None:
-        """`widths` are those of packed keys. By default, they are what the call's would be."""
+    def _obstacle(self, scoring: Scoring, call: Call) -> str | None:
+        mods, cache, weights = self._bound(scoring, call), call.cache, call.weights
+        if isinstance(mods, str):
+            return mods
+        content = cache.latent_dim if weights is None else weights.uk.shape[1]
+        widths, tied = (content, cache.rope_dim, call.out_shape[2]), weights is None
+        decodes = tied and (scoring.mask_mod is None or call.batch.selected is not None)
+        forward = None if decodes else self.obstacle(widths, call.dtype)
+        return forward or self._too_wide(widths, call.dtype, tied)
+
+    def _bound(self, scoring: Scoring, call: Call) -> Mods | str:
+        """Returns the mods, or why they must run in PyTorch."""
         if is_device_function(mod := scoring.score_mod):
             return f"score_mod {name_of(mod)} is a @triton.jit function, which has no derivative"
         try:
-            if obstacle := bind(scoring, call, self.target).obstacle:
-                return obstacle
+            mods = bind(scoring, call, self.target, backward=True)
         except UncompilableModError as error:
             if self.backend != "auto":
                 raise
             return str(error).partition(";")[0]
-        tied, value = not widths and call.weights is None, call.out_shape[2]
-        latent = call.cache.latent_dim if call.weights is None else call.weights.uk.shape[1]
-        content, rope, value = widths or (latent, call.cache.rope_dim, value)
-        if not backward_tiles(self.target, (content, rope, value), call.dtype.itemsize, tied):
-            return f"keys {content + rope} and values {value} wide fit no backward kernel's tile"
-        if tied and scoring.mask_mod is None:
+        return mods.obstacle or mods
+
+    def _too_wide(self, widths: tuple[int, int, int], dtype: torch.dtype, tied: bool) -> str | None:
+        if backward_tiles(self.target, widths, dtype.itemsize, tied):
             return None
-        return self.obstacle((content, rope, value), call.dtype)
+        return f"keys {widths[0] + widths[1]} and values {widths[2]} wide fit no backward tile"
 
     def check(self, scoring: Scoring, call: Call) -> None:
         if self._declines(self._obstacle(scoring, call)):
@@ -142,7 +149,8 @@ class DifferentiableKernels(KernelPrimitives):
         mods, keys = bind(scoring, call, self.target), len(found.rows)
         scan = self.launch, _requests(scoring, mods, call), found.key_start, keys, mods.functions
         what = f"which of {keys} keys the mask shows"
-        seen = self._step("plan", what, 0, 0, partial(seen_keys, *scan))
+        run = partial(seen_keys, *scan)
+        seen = self.record("plan", what, 0, 0, run) if self.record else run()
         return found._replace(rows=found.rows.masked_fill(~seen[:, None], 0))
 
     def expand(self, latent: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
@@ -229,27 +237,29 @@ class DifferentiableKernels(KernelPrimitives):
         self, known: State | None, scoring: Scoring, q: Query, keys: Keys, *given: Tensor
     ) -> State:
         """Returns what `attend_varlen` does. A `known` result is only given its gradient."""
-        starts = _copied(given)
-        call = without_keys(q, starts[0])
-        widths = keys.content.shape[2], keys.rope.shape[2], keys.value.shape[2]
-        if len(starts[0]) == 1 or self._declines(self._obstacle(scoring, call, *widths)):
+        starts, dtype = torch.stack(given).unbind(), q.content.dtype  # copies, to outlast any write
+        requests = kernel_arguments.varlen_requests(starts[0], *q.content.shape[:2], scoring.causal)
+        mods, obstacle = NO_MODS, self.obstacle(keys.widths, dtype)
+        if scoring.has_mods and requests.size:
+            call = without_keys(q, starts[0])
+            scoring = frozen(scoring, call.device, dtype) or scoring
+            if isinstance(bound := self._bound(scoring, call), str):
+                obstacle = bound
+            else:
+                mods, requests = bound, kernel_arguments.with_positions(requests, starts[1])
+                requests = mods.added_to(requests, call.batch)
+        if self._declines(obstacle or self._too_wide(keys.widths, dtype, False)):
             return Primitives.attend_varlen(self, scoring, q, keys, *starts)
-        scoring = frozen(scoring, call.device, call.dtype) or scoring
         with torch.no_grad():
-            state = known or self.varlen_as(WIDE, scoring, q, keys, *starts)
-        mods = bind(scoring, call, self.target, backward=True)
-        requests = kernel_arguments.varlen_requests(starts[0], *call.out_shape[:2], scoring.causal)
-        if scoring.has_mods:
-            requests = mods.added_to(
-                kernel_arguments.with_positions(requests, starts[1]), call.batch
-            )
+            forward = scoring.scale, mods, q, keys, requests, starts[1], WIDE
+            state = known or self.attend_packed(*forward)
 
         def definition(*x: Tensor) -> State:
             return ragged.attend_varlen(scoring, Query(*x[:2]), Keys(*x[2:]), *starts)
 
-        setting = self._setting(scoring, mods, requests, len(q.content) * len(keys.value))
+        setting = self._setting(scoring, mods, requests, requests.tokens * keys.value.shape[0])
         kernels = partial(gradient_work.of_packed_keys, setting, starts[1])
-        return self._with_gradient(kernels, definition, state, call.dtype, *q, *keys)
+        return self._with_gradient(kernels, definition, state, dtype, *q, *keys)
 
     def attend_selected(
         self, scoring: Scoring, call: Call, dtype: torch.dtype, peaks: Tensor | None = None
@@ -276,23 +286,23 @@ class DifferentiableKernels(KernelPrimitives):
         kernels = partial(gradient_work.of_selection, setting)
         return self._with_gradient(kernels, definition, state, dtype, *call.q, pool, *numbers)
 
-    def _step(self, name: str, what: str, flops: int, moved: int, run: Callable[[], Any]) -> Any:
-        return self.record(name, what, flops, moved, run) if self.record else run()
-
     def _setting(self, scoring: Scoring, mods: Mods, requests: Requests, pairs: int) -> Setting:
         """`pairs` of a query and a key are scored. If it is 0, then one for each packed key."""
 
         def run(work: Backward) -> None:
-            tokens, keys = work.requests.tokens, len(work.keys.content)
+            tokens, keys = work.requests.tokens, work.keys.content.shape[0]
             if not (tokens and keys and work.requests.size):
                 for part in (*(work.d_queries or ()), *(work.d_keys or ())):
                     if part is not None:
                         part.zero_()
                 return
+            if self.record is None:
+                self.dispatch(work, self.launch)
+                return
             what = f"the gradients of {tokens} tokens on {keys} keys"
             flops = 2 * work.width_multiplied * work.requests.heads * (pairs or keys)
             launches = partial(self.dispatch, work, self.launch)
-            self._step("backward", what, flops, work.bytes_moved, launches)
+            self.record("backward", what, flops, work.bytes_moved, launches)
 
         return Setting(run, requests, scoring.scale, mods.functions)
 

@@ -13,7 +13,7 @@ from funcmla.compiler import kernel_arguments
 from funcmla.core.page_gradients import GradientTotal
 from funcmla.core.state import State
 from funcmla.kernels.arguments import Requests
-from funcmla.kernels.backward_call import Backward, Listed, Parts
+from funcmla.kernels.backward_call import Backward, Listed, Parts, in_cheapest_parts
 from funcmla.kernels.generated import ModFunctions
 
 Gradients = tuple[Tensor | None, ...]
@@ -31,12 +31,13 @@ class Setting(NamedTuple):
 
 
 def _empty_like(parts: Sequence[Tensor | None]) -> Any:
-    return [None if part is None else part.new_empty(part.shape) for part in parts]
+    return [x if x is None or not x.shape[2] else x.new_empty(x.shape) for x in parts]
 
 
 def _queries(content: Tensor, rope: Tensor, d_out: Tensor) -> Parts:
     # The gradient of a sum arrives as one number, expanded.
-    return Parts(content, rope, d_out.to(content.dtype).contiguous())
+    d_out = d_out if d_out.dtype == content.dtype else d_out.to(content.dtype)
+    return Parts(content, rope, d_out.contiguous())
 
 
 def of_packed_keys(
@@ -51,8 +52,10 @@ def of_packed_keys(
         shape = *keys.content.shape[:2], keys.rope.shape[2]
         d_keys = d_keys._replace(rope=keys.rope.new_empty(shape, dtype=torch.float32))
     run, requests, scale, mods = setting
-    results = *state, given.lse, d_queries, d_keys
-    run(Backward(queries, keys, key_start, requests, scale, *results, mods))
+    parts: list[Any] = [queries, keys, d_queries, d_keys]
+    if keys.value is not None:
+        parts = [each and in_cheapest_parts(each) for each in parts]
+    run(Backward(*parts[:2], key_start, requests, scale, *state, given.lse, *parts[2:], mods))
     if d_keys is not None and shares_rope:
         d_keys = d_keys._replace(rope=d_keys.rope.sum(1, keepdim=True).to(keys.rope.dtype))
     found = *(d_queries or [None] * 2)[:2], *(d_keys or [None] * 3)

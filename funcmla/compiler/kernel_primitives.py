@@ -33,7 +33,7 @@ from funcmla.core.torch_modes import is_tracked, raw_stream
 from funcmla.core.varlen import without_keys
 from funcmla.core.weights import Weights
 from funcmla.kernels import index_call
-from funcmla.kernels.arguments import Paged
+from funcmla.kernels.arguments import Paged, Requests
 from funcmla.kernels.backward_call import Backward
 from funcmla.kernels.decode_call import Decode, Sparse
 from funcmla.kernels.portable import cache as cache_kernels
@@ -224,7 +224,7 @@ class KernelPrimitives(Fallback):
         dtype: torch.dtype,
     ) -> State:
         mods = bind(scoring, call, self.target)
-        if self._declines(mods.obstacle or self.obstacle(_widths(keys), call.dtype)):
+        if self._declines(mods.obstacle or self.obstacle(keys.widths, call.dtype)):
             return super().attend(scoring, call, keys, found, carry, dtype)
         if not (len(keys.value) and call.out_shape[0]):
             return self.finish(
@@ -347,30 +347,34 @@ class KernelPrimitives(Fallback):
     def attend_varlen(
         self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
     ) -> State:
-        return self.varlen_as(q.content.dtype, scoring, q, keys, query_start, key_start)
-
-    def varlen_as(
-        self, dtype: torch.dtype, scoring: Scoring, q: Query, keys: Keys, *starts: Tensor
-    ) -> State:
-        (tokens, heads, _), (query_start, key_start) = (
-            q.content.shape,
-            map(Tensor.contiguous, starts),
-        )
-        call = without_keys(q, query_start) if scoring.has_mods and len(key_start) > 1 else None
+        starts, dtype = (query_start.contiguous(), key_start.contiguous()), q.content.dtype
+        call = without_keys(q, starts[0]) if scoring.has_mods and len(key_start) > 1 else None
         mods = NO_MODS if call is None else bind(scoring, call, self.target)
-        if self._declines(mods.obstacle or self.obstacle(_widths(keys), q.content.dtype)):
+        if self._declines(mods.obstacle or self.obstacle(keys.widths, dtype)):
             return super().attend_varlen(scoring, q, keys, query_start, key_start)
-        if not (tokens and len(keys.value)):
-            return empty_state((tokens, heads, keys.value.shape[2]), dtype, q.content.device)
-        requests = kernel_arguments.varlen_requests(query_start, tokens, heads, scoring.causal)
+        requests = kernel_arguments.varlen_requests(starts[0], *q.content.shape[:2], scoring.causal)
         if call is not None:
-            requests = kernel_arguments.with_positions(requests, key_start)
-            requests = mods.added_to(requests, call.batch)
-        state = _destination(q.content, keys.value.shape[2], None, dtype, None)
-        work = Prefill(
-            *q, *keys, key_start, requests, scoring.scale, *state, None, mods.functions,
-            mods.wants_stencil,
-        )  # fmt: skip
+            requests = mods.added_to(
+                kernel_arguments.with_positions(requests, starts[1]), call.batch
+            )
+        return self.attend_packed(scoring.scale, mods, q, keys, requests, starts[1], dtype)
+
+    def attend_packed(
+        self,
+        scale: float,
+        mods: Mods,
+        q: Query,
+        keys: Keys,
+        requests: Requests,
+        key_start: Tensor,
+        dtype: torch.dtype,
+    ) -> State:
+        count, _, value = keys.value.shape
+        if not (requests.tokens and count):
+            return empty_state((requests.tokens, requests.heads, value), dtype, q.content.device)
+        state = _destination(q.content, value, None, dtype, None)
+        masking = mods.functions, mods.wants_stencil
+        work = Prefill(*q, *keys, key_start, requests, scale, *state, None, *masking)
         return State(*self.dispatch(work, self.launch))
 
     def _leaves_to_pytorch(self, *states: State) -> bool:
@@ -461,7 +465,3 @@ def _destination(
     if out is None or out.dtype != dtype or out.data_ptr() % 16:
         out = q.new_empty((tokens, heads, value), dtype=dtype)
     return State(out, carry.lse if carry else q.new_empty((tokens, heads), dtype=torch.float32))
-
-
-def _widths(keys: Keys) -> tuple[int, int, int]:
-    return keys.content.shape[2], keys.rope.shape[2], keys.value.shape[2]

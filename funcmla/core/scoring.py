@@ -161,6 +161,10 @@ class Keys(NamedTuple):
     rope: Tensor
     value: Tensor
 
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        return self.content.shape[2], self.rope.shape[2], self.value.shape[2]
+
 
 class Places(NamedTuple):
     """Where one request's queries and keys sit. A negative position marks padding.

@@ -16,15 +16,9 @@ def checked_varlen(
     checks.tensor("q", q, ("tokens", "heads", "width"))
     checks.alike("k", checks.tensor("k", k, ("keys", "groups", "width")), "q", q)
     checks.alike("v", checks.tensor("v", v, ("keys", "groups", "value")), "q", q)
-    shapes = f"q, k and v have shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
-    if k.shape[2] != q.shape[2] or v.shape[:2] != k.shape[:2]:
-        raise ValueError(
-            f"{shapes}; q and k must be equally wide, and k and v differ only in width"
-        )
-    if 0 in (*q.shape[1:], *v.shape[1:]) or q.shape[1] % k.shape[1]:
-        raise ValueError(f"{shapes}; no width may be 0, and k's head count must divide q's")
-    if max(len(q), len(k)) > checks.MAX_LENGTH:
-        raise ValueError(f"{shapes}; a batch holds at most 2**30 tokens")
+    if rule := _broken_rule(q.shape, k.shape, v.shape):
+        shapes = f"{list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+        raise ValueError(f"q, k and v have shapes {shapes}; {rule}")
     for name, starts in (("query_start", query_start), ("key_start", key_start)):
         checks.tensor(name, starts, ("requests + 1",), (torch.int32, torch.int64))
         checks.same_device(name, starts, "q", q)
@@ -40,7 +34,17 @@ def checked_varlen(
             raise ValueError(
                 f"max_query_len is {max_query_len}, but a request has {longest} queries"
             )
-    return Query(q, q[..., :0]), Keys(k, k[..., :0], v)
+    # New, and not slices, which autograd would record.
+    no_rope = [x.new_empty((*x.shape[:2], 0)) for x in (q, k)]
+    return Query(q, no_rope[0]), Keys(k, no_rope[1], v)
+
+
+def _broken_rule(q: torch.Size, k: torch.Size, v: torch.Size) -> str | None:
+    if k[2] != q[2] or v[0] != k[0] or v[1] != k[1]:
+        return "q and k must be equally wide, and k and v differ only in width"
+    if 0 in (q[1], q[2], v[1], v[2]) or q[1] % k[1]:
+        return "no width may be 0, and k's head count must divide q's"
+    return "a batch holds at most 2**30 tokens" if max(q[0], k[0]) > checks.MAX_LENGTH else None
 
 
 def without_keys(q: Query, query_start: Tensor) -> Call:

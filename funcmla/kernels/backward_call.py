@@ -37,6 +37,8 @@ class Listed(NamedTuple):
 
 
 class Backward(NamedTuple):
+    """Unless the keys' value is None, all `Parts` have been through `in_cheapest_parts`."""
+
     queries: Parts
     keys: Parts
     key_start: Tensor
@@ -74,21 +76,16 @@ class Backward(NamedTuple):
         return self.requests.heads // self.keys.content.shape[1]
 
 
-def in_cheapest_parts(call: Backward) -> Backward:
-    """Returns the call with whole keys cut as `cheapest_split` says, and with some content."""
-    content, rope, _ = call.widths
-    if call.keys.value is None or (content and (content, rope) == cheapest_split(content, rope)):
-        return call
-
-    def cut(parts: Any) -> Any:
-        if parts is None:
-            return None
-        if content:
-            return Parts(*parts.content.split(cheapest_split(content, rope), -1), parts.value)
-        return Parts(parts.rope.expand(*parts.content.shape[:2], -1), parts.content, parts.value)
-
-    names = "queries", "keys", "d_queries", "d_keys"
-    return call._replace(**{name: cut(getattr(call, name)) for name in names})
+def in_cheapest_parts(parts: Parts) -> Parts:
+    """Returns whole rows cut as `cheapest_split` says, and rows without content as all content."""
+    content, rope, value = parts
+    if not content.shape[2]:
+        return Parts(rope.expand(*content.shape[:2], -1), content, value)
+    widths = cheapest_split(content.shape[2], rope.shape[2])
+    if widths[1] == rope.shape[2]:
+        return parts
+    content, rope = content.split_with_sizes(widths, 2)
+    return Parts(content, rope, value)
 
 
 def views(parts: Parts) -> tuple[View | None, ...]:
@@ -110,33 +107,33 @@ def launch_both(
     Given whether it is by key, `held` says how many tokens or keys a program holds, and how many
     query heads it takes. `start` is also given the count of programs, and the shared arguments.
     """
-    requests, d_out, keys = call.requests, call.queries.value, len(call.keys.content)
+    requests, d_out, keys = call.requests, call.queries.value, call.keys.content.shape[0]
     assert d_out is not None
-    sums = sum_rows(launch, call.out, d_out, call.lse, call.d_lse)
+    content, rope, value = call.widths
     sharing = call.sharing, requests.heads // call.keys.rope.shape[1]
-    for by_key, gradients in enumerate((call.d_queries, call.d_keys)):
+    shared = {
+        "sums": sum_rows(launch, call.out, d_out, call.lse, call.d_lse),
+        "scale": call.scale,
+        "CONTENT": content,
+        "ROPE": rope,
+        "VALUE": value,
+        "MODS": call.mods,
+    }
+    # The longer launch goes first, and hides the host's work for the other.
+    for by_key, gradients in ((True, call.d_keys), (False, call.d_queries)):
         if gradients is None:
             continue
-        (count, heads), own = held(bool(by_key)), requests
+        (count, heads), own = held(by_key), requests
         rows, walked = (keys, requests.tokens) if by_key else (requests.tokens, keys)
-        walked_bytes = walked // requests.size * sum(call.widths) * d_out.itemsize
-        packed = _packed(
-            call.key_start, keys, heads_in_l2(requests.heads // heads, walked_bytes), *sharing
-        )
+        walked_bytes = walked // requests.size * (content + rope + value) * d_out.itemsize
+        band = heads_in_l2(requests.heads // heads, walked_bytes)
+        packed = _packed(call.key_start, keys, band, *sharing)
         if call.mods.mask is not None and call.listed is None:
-            own = with_scanned_spans(launch, requests, packed, call.mods, count, bool(by_key))
-        arguments = {
-            "sums": sums,
-            "gradients": views(gradients),
-            "requests": own,
-            "packed": packed,
-            "scale": call.scale,
-            "MODS": call.mods,
-            "BY_KEY": bool(by_key),
-        }
-        arguments |= zip(("CONTENT", "ROPE", "VALUE"), call.widths, strict=True)
-        slots = -(-rows // count) + requests.size
-        start(bool(by_key), slots * (requests.heads // heads), arguments)
+            own = with_scanned_spans(launch, requests, packed, call.mods, count, by_key)
+        side = {"gradients": views(gradients), "requests": own, "packed": packed, "BY_KEY": by_key}
+        start(
+            by_key, (-(-rows // count) + requests.size) * (requests.heads // heads), shared | side
+        )
 
 
 def seen_keys(

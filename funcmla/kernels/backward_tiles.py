@@ -14,6 +14,8 @@ _TILES = {
     "interpreter": (Tile(64, 64, 8, 1), Tile(64, 64, 8, 1)),
 }
 _FLOAT32 = Tile(32, 16, 8, 1), Tile(32, 16, 8, 1)
+# For the absorbed form, whose rows are so wide that each warp takes some of the columns.
+_WIDE = Tile(32, 32, 4, 2), Tile(16, 64, 8, 2)
 MOST_SUMS = 160 * 32  # that a warp holds
 
 
@@ -29,6 +31,8 @@ def backward_tiles(
     key = sum(map(padded, (content, rope) if tied else cheapest_split(content, rope)))
     query, whole_key = key + padded(value), key + padded(value) * (not tied)
     first = _TILES.get(target.name, _NVIDIA if target.capability else _OTHER)
+    if target.capability and key > 320:
+        first = _WIDE
     if target.name != "interpreter" and (itemsize > 2 or not aligned):
         first = _FLOAT32  # under 64 rows, so without wgmma: see `prefill_tile`
     by_query = _fitted(target, first[0], query * itemsize, whole_key * itemsize, key)
@@ -54,4 +58,6 @@ def _fitted(target: Target, tile: Tile, held: int, walked: int, sums: int) -> Ti
 
 
 def _shared_bytes(tile: Tile, held: int, walked: int) -> int:
-    return tile.rows * held + tile.stages * tile.keys * (walked + 8) + 4 * tile.rows * tile.keys
+    # Warps that split the columns exchange the scores.
+    exchanged = 4 * tile.rows * tile.keys if tile.rows < 16 * tile.warps else 0
+    return tile.rows * held + tile.stages * tile.keys * (walked + 8) + exchanged

@@ -184,6 +184,7 @@ def padded(width: int) -> int:
     return max(16, 1 << (width - 1).bit_length()) if width else 0
 
 
+@cache
 def cheapest_split(content: int, rope: int) -> tuple[int, int]:
     """Returns the content and rope widths in which a kernel should hold the keys.
 

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from funcmla.kernels.backward_call import Backward, Parts, in_cheapest_parts, launch_both
+from funcmla.kernels.backward_call import Backward, Parts, launch_both
 from funcmla.kernels.device.backward_work import (
     find_job,
     in_sight,
@@ -42,14 +42,12 @@ from funcmla.kernels.hopper.layouts import (
     keys_from,
     threads,
 )
-from funcmla.kernels.hopper.prefill import _pack as pack
 from funcmla.kernels.runtime.launch import Launch, Launcher
 from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import padded
 
 STAGES = gl.constexpr(3)
 SKEW = gl.constexpr(1)
-NARROW = gl.constexpr(0)
 PINNED = gl.constexpr(2)
 
 
@@ -143,8 +141,6 @@ def _step(
         # The registers that products may use cannot take both tiles beside the keys' gradients.
         d_weights = warpgroup_mma_wait(0, deps=[d_weights])
         d_weights -= shared.sums.index(2 * stage + 1).load(each_column(layout))[None, :]
-        if NARROW:
-            d_weights = pack(d_weights, content.dtype)
         d_weights = warpgroup_mma_wait(0, deps=[d_weights])
     products = warpgroup_mma(held[0], content.permute((1, 0)), blank, use_acc=False, is_async=True)
     if len(held) > 2:
@@ -159,10 +155,6 @@ def _step(
     if BY_KEY:
         token, key = keys_from(at, products), own
         lse = shared.sums.index(2 * stage).load(each_column(layout))[None, :]
-        if NARROW:
-            halves = gl.join(d_weights.to(gl.int16), (d_weights >> 16).to(gl.int16))
-            d_weights = halves.reshape([64, 64]).to(content.dtype, bitcast=True).to(gl.float32)
-            d_weights = gl.convert_layout(d_weights, layout, assert_trivial=True)
     else:
         token, key, lse = own, keys_from(at, products), own_sums[0]
         d_weights -= own_sums[1]
@@ -272,7 +264,6 @@ def ragged_backward(
 
 def refusal(call: Backward) -> str | None:
     """Returns why this kernel cannot take the call, if it cannot."""
-    call = in_cheapest_parts(call)
     (content, rope, value), parts = call.widths, (*call.queries, *call.keys)
     if call.keys.value is None:
         return "the form is absorbed"
@@ -285,7 +276,6 @@ def refusal(call: Backward) -> str | None:
 
 
 def attend(launch: Launcher, target: Target, call: Backward) -> None:
-    call = in_cheapest_parts(call)
 
     def described(parts: Parts, *names: str) -> dict[str, Any]:
         return {

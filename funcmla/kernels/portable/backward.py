@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from funcmla.kernels.backward_call import Backward, in_cheapest_parts, launch_both, views
+from funcmla.kernels.backward_call import Backward, launch_both, views
 from funcmla.kernels.backward_tiles import backward_tiles
 from funcmla.kernels.device.backward_work import (
     find_job,
@@ -206,7 +206,6 @@ def refusal(call: Backward) -> str | None:
 
 
 def attend(launch: Launcher, target: Target, call: Backward) -> None:
-    call = in_cheapest_parts(call)
     given = [part for part in (*call.queries, *call.keys) if part is not None]
     tied, itemsize = call.keys.value is None, given[0].itemsize
     tiles = backward_tiles(target, call.widths, itemsize, tied, aligned(*given))

@@ -40,18 +40,21 @@ def _bounded(requests, walk, walked, MODS: tl.constexpr, BY_KEY: tl.constexpr):
 
 @triton.jit
 def _evaluated(
-    requests, walk, walked, heads, STRIP: tl.constexpr, MODS: tl.constexpr, BY_KEY: tl.constexpr
-):
-    """Returns what `_bounded` does, but exactly."""
+    requests, walk, walked, heads,
+    STRIP: tl.constexpr, MODS: tl.constexpr, BY_KEY: tl.constexpr, CAUSAL: tl.constexpr,
+):  # fmt: skip
+    """Returns what `_bounded` does, and exactly if it applies the `CAUSAL` mask to each pair."""
     outcomes = tl.zeros([STRIP, walked.shape[0]], tl.int32)
     for head in range(heads):
         for done in range(0, walk.count, STRIP):
             held = walk.first + tl.minimum(tl.arange(0, STRIP) + done, walk.count - 1)[:, None]
             token, key = walked[None, :] if BY_KEY else held, held if BY_KEY else walked[None, :]
-            shown = in_sight(requests, walk, token, key, BY_KEY)
-            shown &= mask_of(requests, queries_of(walk, token, head + walk.count * 0), key, MODS)
+            shown = mask_of(requests, queries_of(walk, token, walk.count * 0 + head), key, MODS)
+            if CAUSAL:
+                shown &= in_sight(requests, walk, token, key, BY_KEY)
             outcomes |= tl.where(shown, 1, 2)
-    return tl.max(outcomes, 0) == 1, tl.max(outcomes & 1, 0) == 1
+    every = (tl.max(outcomes, 0) == 1) & (walked >= walk.clear_from) & (walked < walk.clear_to)
+    return every, (tl.max(outcomes & 1, 0) == 1) & (walked < walk.stop)
 
 
 @triton.jit
@@ -68,7 +71,9 @@ def scan_mask(
         walked = tl.arange(0, STEP) + at
         every, some = _bounded(requests, walk, walked, MODS, BY_KEY)
         if tl.max((some != every).to(tl.int32), 0) > 0:
-            every, some = _evaluated(requests, walk, walked, heads, STRIP, MODS, BY_KEY)
+            every, some = _evaluated(
+                requests, walk, walked, heads, STRIP, MODS, BY_KEY, seen is not None
+            )
         if seen is not None:
             tl.store(seen + walk.key_base + walked, 1, some)
         past_shown = tl.max(tl.where(some, walked + 1, 0), 0)
@@ -115,10 +120,10 @@ def with_scanned_spans(
         "packed": packed,
         "heads": requests.heads if mods.by_head else 1,
         "HELD": held,
-        "STRIP": held if interpreted else 2,
+        "STRIP": held if interpreted else 4,
         "STEP": 128 if interpreted else 2048,
         "MODS": mods,
         "BY_KEY": by_key,
     }
-    launch(Launch(scan_mask, (slots, 1), arguments, {"num_warps": 8, "num_stages": 1}))
+    launch(Launch(scan_mask, (slots, 1), arguments, {"num_warps": 16, "num_stages": 1}))
     return requests._replace(spans=spans)
