@@ -18,7 +18,7 @@ from properties.rank_gradients import assert_has_the_oracles_gradients
 from properties.settings import BF16, F32, F64
 from properties.test_gradients import SMALL, loss
 
-BACKENDS = ["torch"]
+BACKENDS = ["torch", pytest.param("triton", marks=pytest.mark.kernels)]
 CASE = Case((1, 3, 2), (1, 20, 9), heads=6, widths=Widths(4, 2, 2, 2), page_size=2)
 SHARDS = st.sampled_from([fm.Shard(0, 1), fm.Shard(0, 2), fm.Shard(0, 3), fm.Shard(0, 2, 4)])
 both_moves = pytest.mark.parametrize("move", ["states", "keys"])

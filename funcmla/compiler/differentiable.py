@@ -293,7 +293,7 @@ class DifferentiableKernels(KernelPrimitives):
             tokens, keys = work.requests.tokens, work.keys.content.shape[0]
             if not (tokens and keys and work.requests.size):
                 for part in (*(work.d_queries or ()), *(work.d_keys or ())):
-                    if part is not None:
+                    if part is not None and part.numel():
                         part.zero_()
                 return
             if self.record is None:

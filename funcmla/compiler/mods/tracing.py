@@ -37,6 +37,7 @@ class _Trace:
     def __init__(self, device: torch.device) -> None:
         self.device, self.default = device, torch.get_default_dtype()
         self.tensors: list[Tensor] = []
+        self.aliases: dict[int, list[Symbol]] = {}  # by `id`; only `detach` makes one
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> "Symbol":
         options = kwargs and {
@@ -49,7 +50,12 @@ class _Trace:
         if kind == "written":
             if type(first) is not Symbol or first.is_view:
                 raise Unsupported(WRITE)
-            first.node = node
+            for alias in self.aliases.get(id(first), [first]):
+                alias.node = node
+        elif node.op == "detach" and node is not first.node:
+            group = self.aliases.setdefault(id(first), [first])
+            group.append(first := Symbol(self, node, first.is_view))
+            self.aliases[id(first)] = group
         return first
 
     def operand(self, value: Any) -> Any:
@@ -118,7 +124,7 @@ def _load(slot: int, dtype: torch.dtype, scalar: bool, *indices: Node | int) -> 
 class Symbol:
     """Stands for a tensor that depends on a mod's arguments.
 
-    Tensors that would share memory are one symbol, and an operation in place replaces its `node`.
+    Tensors that would share memory and a gradient are one symbol, and an operation in place replaces its `node`.
     """
 
     __slots__ = ("is_view", "node", "trace")
