@@ -73,6 +73,15 @@ def test_the_preset_with_ranks_that_see_no_key(backend, device, heads):
 
 
 @both_moves
+@both_heads
+def test_a_batch_without_tokens_has_gradients_of_zero(device, move, heads):
+    def build(group, **mods):
+        return spread(fm.attention(CASE.scale, **mods), group, move, heads)
+
+    on_ranks(2, replace(CASE, query_lens=(0, 0, 0)), build, heads, F32, device, learned=True)
+
+
+@both_moves
 @pytest.mark.parametrize("few_keys", [0, 64])
 def test_unequal_losses_give_the_gradient_of_their_mean(device, move, few_keys):
     def build(group, **mods):

@@ -127,7 +127,7 @@ class MovingStates(Dcp):
     def run(self, ops: Primitives, call: Call, carry: State | None, dtype: torch.dtype) -> State:
         if not call.out_shape[0]:
             if is_tracked(*call.tensors()):  # zeros made here would have no link to the arguments
-                return self.f.run(ops, call, carry, dtype)
+                return self._attend(ops, call, carry, dtype)
             return ops.finish(empty_state(call.out_shape, dtype, call.device), carry, dtype)
         if self.sharded_heads:
             call = call.with_inputs(self._all_heads(ops, call.q), call.weights)
