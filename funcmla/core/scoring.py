@@ -180,26 +180,34 @@ class Places(NamedTuple):
 
 def attend_request(scoring: Scoring, q: Query, keys: Keys, places: Places) -> State:
     """Returns one request's state, in float32 or wider."""
-    keys = Keys(*(part.to(wide(q.content.dtype)) for part in keys))
+    dtype = wide(q.content.dtype)
+    keys = Keys(*(part.to(dtype) for part in keys))
     fixed = for_recomputing(scoring, len(places.k_pos), *q, *keys)
     step = block_size(q.content.shape[1] * len(places.k_pos), small=fixed is not None)
-    attend = partial(_attend_block, fixed or scoring, places.request, places.first_head)
+    if fixed is None and len(places.q_pos) <= step:
+        return _attend_block(scoring, q, keys, places)
     blocks = []
-    for block in zip(*(x.split(step) for x in (*q, places.q_pos)), strict=True):
+    for content, rope, q_pos in zip(*(x.split(step) for x in (*q, places.q_pos)), strict=True):
         if fixed is None:
-            blocks.append(attend(*block, places.k_pos, *keys, *captured(scoring)))
+            here = places._replace(q_pos=q_pos)
+            blocks.append(_attend_block(scoring, Query(content, rope), keys, here))
         else:
-            blocks.append(State(*recomputed(attend, *block, places.k_pos, *keys, *captured(fixed))))
+            attend = partial(_attend_tensors, fixed, places.request, places.first_head)
+            inputs = content, rope, *keys, q_pos, places.k_pos, *captured(fixed)
+            blocks.append(State(*recomputed(attend, *inputs)))
     return concatenate(blocks)
 
 
-def _attend_block(scoring: Scoring, request: int | Tensor, first_head: int, *x: Tensor) -> State:
-    content, rope, q_pos, k_pos, key_content, key_rope, value, *held = x
-    content, rope = content.to(value.dtype), rope.to(value.dtype)
-    scores = (_dot(content, key_content) + _dot(rope, key_rope)) * scoring.scale
-    places = Places(request, first_head, q_pos, k_pos)
-    weights, lse = softmax(masked(with_captured(scoring, held), scores, places))
-    return State(_average(weights, value), lse)
+def _attend_block(scoring: Scoring, q: Query, keys: Keys, places: Places) -> State:
+    content, rope = (part.to(keys.value.dtype) for part in q)
+    scores = (_dot(content, keys.content) + _dot(rope, keys.rope)) * scoring.scale
+    weights, lse = softmax(masked(scoring, scores, places))
+    return State(_average(weights, keys.value), lse)
+
+
+def _attend_tensors(scoring: Scoring, request: int | Tensor, first_head: int, *x: Tensor) -> State:
+    places = Places(request, first_head, *x[5:7])
+    return _attend_block(with_captured(scoring, x[7:]), Query(*x[:2]), Keys(*x[2:5]), places)
 
 
 def seen_keys(scoring: Scoring, heads: int, places: Places, small: bool = False) -> Tensor:
