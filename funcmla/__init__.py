@@ -41,6 +41,7 @@ from funcmla.layer.checkpoint import load_layer
 from funcmla.layer.config import LayerConfig
 from funcmla.layer.forward import mla_layer
 from funcmla.layer.indexing import index_layer
+from funcmla.layer.packed import packed_layer
 from funcmla.layer.params import IndexedLayerParams, LayerParams, split_heads
 from funcmla.transforms.absorb import absorb
 from funcmla.transforms.chunked import chunked
@@ -94,6 +95,7 @@ __all__ = [
     "merge",
     "mla",
     "mla_layer",
+    "packed_layer",
     "partition",
     "plan_chunks",
     "ring_shift",

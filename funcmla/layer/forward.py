@@ -71,7 +71,7 @@ def mla_layer(
         indexing = (
             None if indexed is None else indexing_of(params, inputs, *indexed, batch, invariant)
         )
-        q, rows = inputs.to_store(_projected(params, inputs))
+        q, rows = inputs.to_store(projected(params, inputs))
         assert q is not None
         step = params, attention, q, rows, latents, batch
         if donate and not torch.compiler.is_compiling():
@@ -96,7 +96,7 @@ def _stored_and_attended(
     if indexing is not None:
         index_cache = store(indexing.cache, batch, indexing.keys, donate=donate)
         batch, written = indexing.chosen(index_cache, batch), (cache, index_cache)
-    state = attention(q, cache, batch, _weights(params.config, params.kv_b))
+    state = attention(q, cache, batch, weights_of(params.config, params.kv_b))
     return linear(state.out.flatten(1), params.o, params.o_bias), written
 
 
@@ -122,7 +122,7 @@ def _in_place(
             store(cache, batch, rows, donate=True)
         return out
     kv_b, o, o_bias = clear_of(cache.pages, params.kv_b, params.o, params.o_bias)
-    weights = _weights(params.config, kv_b)
+    weights = weights_of(params.config, kv_b)
     like = batch if indexing is None else indexing.stand_in(batch)
     check_call(attention, call := checked_call(q, cache, like, weights))
     trusted = is_self_contained(attention) and not (indexing and indexing.may_raise(batch))
@@ -139,13 +139,13 @@ def _in_place(
             return output(indexing.chosen(index_cache, batch))
 
 
-def _weights(config: LayerConfig, kv_b: Tensor) -> Weights:
+def weights_of(config: LayerConfig, kv_b: Tensor) -> Weights:
     """Returns `Weights.from_kv_b` of a checked weight, in fewer operations."""
     by_head = kv_b.view(config.heads, -1, config.latent_dim)
     return Weights(*by_head.split_with_sizes((config.nope_dim, config.value_dim), 1))
 
 
-def _projected(params: LayerParams, inputs: Inputs) -> Projected:
+def projected(params: LayerParams, inputs: Inputs) -> Projected:
     config, rope = params.config, params.config.rope
     shape = inputs.hidden.shape[0], config.heads, config.nope_dim + rope.dim
     q = linear(inputs.low_rank, params.q_b).view(shape)

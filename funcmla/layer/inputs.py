@@ -41,7 +41,7 @@ def prepared(
     top_k: int | None = None,
 ) -> Inputs:
     """Raises unless the batch suits `hidden`, the first cache and any `top_k`."""
-    config, step = params.config, (hidden.shape[0], caches[0], batch, top_k)
+    step = hidden.shape[0], caches[0], batch, top_k
     stored = [x for cache in caches for x in (cache.pages, cache.scale)]
     tracked = is_tracked(hidden, *tensors_of(params), *stored)
     # Padding may hold NaN, which even a zero gradient would carry into the parameters'. Only on a
@@ -53,7 +53,13 @@ def prepared(
         hidden = torch.where(in_batch[:, None] < 0, 0, hidden) if clears else hidden
     else:
         checked_batch(*step)
-    low_rank = hidden
+    return inputs_of(params, hidden, positions, tracked)
+
+
+def inputs_of(
+    params: LayerParams, hidden: Tensor, positions: Tensor | None, tracked: bool
+) -> Inputs:
+    config, low_rank = params.config, hidden
     if params.q_a is not None:
         narrow = linear(hidden, params.q_a, params.q_a_bias)
         low_rank = rms_norm(narrow, params.q_a.shape[:1], params.q_norm, config.norm_eps)
@@ -68,6 +74,10 @@ def check_inputs(
     checks.tensor("hidden", hidden, ("tokens", "hidden"))
     checks.instance("batch", batch, Batch)
     checks.instance("donate", donate, bool)
+    check_hidden(params, hidden, positions)
+
+
+def check_hidden(params: LayerParams, hidden: Tensor, positions: object) -> None:
     if hidden.shape[1] != (width := params.config.hidden_dim):
         raise ValueError(f"hidden is {hidden.shape[1]} wide, but must be hidden_dim = {width} wide")
     checks.alike("hidden", hidden, "params", params.kv_b)
