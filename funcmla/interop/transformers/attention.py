@@ -14,11 +14,12 @@ from funcmla.core.cache import Cache
 from funcmla.core.selection import select
 from funcmla.core.torch_modes import is_tracked
 from funcmla.core.weights import Weights
-from funcmla.interop.transformers.expansion import checked_weight, swapped
+from funcmla.interop.transformers.expansion import expanded, swapped, weight_for
 from funcmla.interop.transformers.history import History, Padded
 from funcmla.interop.transformers.options import Options
 from funcmla.interop.transformers.step import Step
 from funcmla.interop.transformers.table import PageTable
+from funcmla.interop.transformers.unpaged import Unpaged
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,7 @@ class Forward:
     step: Step
     history: History | None
     graphs: Any = None  # a `graphs.Graphs`, if this step can be replayed
+    unpaged: Unpaged | None = None  # if attention can do without pages
     # By their rope width, the rows that later layers read in place of their own.
     shared: dict[int, Cache] = field(default_factory=dict)
 
@@ -72,18 +74,19 @@ def attend(
         )
     # A module that has `indices` makes its mask from them.
     _check_pattern(module, attention_mask if indices is None else None, others)
-    (latent, rope), device = swapped(module, latent, rope), query.device.type
-    weight = checked_weight(module, query, latent, rope)
+    forward, rows, device = funcmla_forward, swapped(module, latent, rope), query.device.type
+    weight = weight_for(module, query, *rows, forward.unpaged)
     scoring = _Scoring(scaling)
     if hasattr(module, "indexer"):
         scoring = _Scoring(scaling, indices, others.get("sliding_window"), others.get("s_aux"))
+    run: Callable[..., Tensor] = _attend_unpaged if weight is None else _attend
+    tensors = query, *rows, *(expanded(module, *rows) if weight is None else (weight,))
     if not torch.is_autocast_enabled(device):
-        return _attend(funcmla_forward, module, query, (latent, rope), weight, scoring), None
+        return run(forward, module, scoring, *tensors), None
     # Autocast leaves these in mixed dtypes, and would round funcmla's float32 intermediates.
     dtype = torch.get_autocast_dtype(device)
-    query, latent, rope, weight = (tensor.to(dtype) for tensor in (query, latent, rope, weight))
     with torch.autocast(device, enabled=False):
-        return _attend(funcmla_forward, module, query, (latent, rope), weight, scoring), None
+        return run(forward, module, scoring, *(tensor.to(dtype) for tensor in tensors)), None
 
 
 def _check_pattern(module: Any, mask: Tensor | None, others: dict[str, Any]) -> None:
@@ -106,10 +109,21 @@ def _check_pattern(module: Any, mask: Tensor | None, others: dict[str, Any]) -> 
     )
 
 
-def _attend(
-    forward: Forward, module: Any, query: Tensor, rows: Padded, weight: Tensor, scoring: _Scoring
+def _attend_unpaged(
+    forward: Forward, module: Any, scoring: _Scoring, query: Tensor, *others: Tensor
 ) -> Tensor:
-    options, step = forward.options, forward.step
+    latent, rope, keys, values = others
+    assert forward.unpaged is not None
+    if forward.history is not None:
+        _stored(forward, module, (latent, rope))
+    return forward.unpaged.attend(query, keys, values, scoring.scale, forward.options.backend)
+
+
+def _attend(
+    forward: Forward, module: Any, scoring: _Scoring, query: Tensor, *others: Tensor
+) -> Tensor:
+    latent, rope, weight = others
+    options, step, rows = forward.options, forward.step, (latent, rope)
     requests, heads, columns, width = query.shape
     # `dcp` refuses too, but only after the write has tied the pages to the autograd graph.
     if options.group is not None and is_tracked(query, *rows, weight, scoring.sinks):
@@ -151,7 +165,6 @@ def require_causal(*, mask_function: Callable[..., Any], **unused: Any) -> None:
     """The mask function. Padding is already in the step, so no mask is built."""
     if mask_function is not causal_mask_function:
         raise ValueError(
-            "funcmla runs causal attention over one sequence per row, but this call asks for "
-            "another pattern: packed sequences (position_ids that restart) or is_causal=False; "
-            "give each sequence its own row and an attention_mask"
+            "funcmla runs causal attention, but this call asks for another pattern, such as "
+            'is_causal=False; call model.set_attn_implementation("sdpa")'
         )

@@ -11,13 +11,15 @@ from transformers.cache_utils import DynamicCache
 from funcmla.core.shard import Shard
 from funcmla.interop.transformers.attention import Forward
 from funcmla.interop.transformers.cache import PagedCache, check_cache, make_paged
+from funcmla.interop.transformers.documents import find_documents, has_offsets
 from funcmla.interop.transformers.graphs import graphs_for
 from funcmla.interop.transformers.history import History
 from funcmla.interop.transformers.masks import sparse_masks
-from funcmla.interop.transformers.models import SPARSE, check_patched
+from funcmla.interop.transformers.models import DENSE, SPARSE, check_patched
 from funcmla.interop.transformers.options import IMPLEMENTATION, Options
 from funcmla.interop.transformers.step import Step
 from funcmla.interop.transformers.table import Mask, PageTable
+from funcmla.interop.transformers.unpaged import Unpaged
 
 Arguments = dict[str, Any]
 
@@ -44,10 +46,17 @@ def begin_forward(
     cache = _cache_of(decoder, kwargs)
     columns = 0 if cache is None else int(cache.get_seq_length())
     real = _read_mask(kwargs.get("attention_mask"), requests, columns, new)
-    if type(decoder.config).model_type in SPARSE:
-        masks = sparse_masks(decoder.config, inputs[0], kwargs, real, cache)
-        kwargs = {**kwargs, "attention_mask": masks}
-    past = PageTable.empty(options.page_size, options.shard, requests)
+    kind = type(decoder.config).model_type
+    training = not columns and _needs_gradients(decoder, inputs[0])
+    cached = cache is not None
+    documents = find_documents(decoder.config, kwargs, real, cached=cached, training=training)
+    if kind in SPARSE:
+        kwargs = {**kwargs, "attention_mask": sparse_masks(decoder.config, inputs[0], kwargs, real)}
+    elif kind in DENSE and not cached and kwargs.get("attention_mask") is None:
+        # Given no mask, the model would look for documents too, and ask for a mask between them.
+        kwargs = {**kwargs, "attention_mask": inputs[0].new_ones(requests, new, dtype=torch.bool)}
+    sequences = requests if documents is None else len(documents)
+    past = PageTable.empty(options.page_size, options.shard, sequences)
     history = None
     if cache is not None:
         if not isinstance(cache, PagedCache):
@@ -59,8 +68,11 @@ def begin_forward(
         else:
             history.restart(past)
         past = history.table
-    step = Step.after(past, real)
-    forward = Forward(options, step, history, graphs_for(options, step, history, inputs[0]))
+    step = Step.after(past, real) if documents is None else Step.packed(past, documents)
+    needs_pages = columns or kind in SPARSE or options.group is not None
+    unpaged = None if needs_pages else Unpaged(step, training)
+    graphs = graphs_for(options, step, history, inputs[0])
+    forward = Forward(options, step, history, graphs, unpaged)
     if history is not None:
         history.in_forward = True
     return (), {**kwargs, "funcmla_forward": forward}
@@ -76,6 +88,12 @@ def end_forward(decoder: Any, args: tuple[Any, ...], kwargs: Arguments, output: 
             forward.history.table = forward.step.table
 
 
+def _needs_gradients(decoder: Any, inputs: Tensor) -> bool:
+    return torch.is_grad_enabled() and (
+        inputs.requires_grad or any(weight.requires_grad for weight in decoder.parameters())
+    )
+
+
 def _parameters(decoder: Any) -> list[str]:
     return list(inspect.signature(type(decoder).forward).parameters)[1:]
 
@@ -85,11 +103,6 @@ def _check_arguments(decoder: Any, kwargs: Arguments) -> None:
         raise ValueError(
             "funcmla never forms the attention weights, so it cannot honour output_attentions; "
             'call model.set_attn_implementation("eager") to see them'
-        )
-    if any(kwargs.get(name) is not None for name in ("cu_seq_lens_q", "cu_seq_lens_k")):
-        raise ValueError(
-            "funcmla does not run packed sequences (cu_seq_lens_q, cu_seq_lens_k); "
-            "give each sequence its own row and an attention_mask"
         )
 
 
@@ -105,6 +118,8 @@ def _cache_of(decoder: Any, kwargs: Arguments) -> DynamicCache | None:
         return None
     if given:
         return check_cache(given[0], decoder)
+    if has_offsets(kwargs):
+        kwargs["use_cache"] = False  # No later step could continue a row of several documents.
     use_cache = kwargs.get("use_cache")
     if not (decoder.config.use_cache if use_cache is None else use_cache):
         return None

@@ -10,33 +10,20 @@ from funcmla.interop.transformers.table import Mask
 
 
 def sparse_masks(
-    config: Any, inputs: Tensor, kwargs: dict[str, Any], real: Mask, cache: object
+    config: Any, inputs: Tensor, kwargs: dict[str, Any], real: Mask
 ) -> dict[str, Tensor | None]:
     """Returns one for each type of layer. Only linear attention needs more than the step.
 
     A stock indexer's mask grows at each step, so no CUDA graph could take it.
     """
-    mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
-    if mask is None and cache is None and _restart(positions):
-        raise ValueError(
-            "funcmla does not run packed sequences (position_ids that restart); "
-            "give each sequence its own row and an attention_mask"
-        )
     masks: dict[str, Tensor | None] = dict.fromkeys(config.layer_types)
     if "sliding_attention" in masks:
         _check_no_gaps(real)
     if "linear_attention" in masks:
         masks["linear_attention"] = masking_utils.create_recurrent_attention_mask(
-            config, inputs, mask
+            config, inputs, kwargs.get("attention_mask")
         )
     return masks
-
-
-def _restart(positions: Tensor | None) -> bool:
-    """A multimodal model's positions have three axes, and do not count tokens."""
-    if positions is None or positions.ndim != 2:
-        return False
-    return masking_utils.find_packed_sequence_indices(positions) is not None
 
 
 def _check_no_gaps(real: Mask) -> None:

@@ -6,7 +6,6 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from funcmla.interop.transformers.expansion import kv_b_weight
 from funcmla.interop.transformers.indexer import ROTARY, indexer_of, is_replaced
 from funcmla.interop.transformers.options import IMPLEMENTATION
 
@@ -54,8 +53,6 @@ def decoder_of(model: Any) -> Any:
             "expand_kv, which funcmla replaces; use the model code of transformers 5.17 or later, "
             "not trust_remote_code"
         )
-    for module in modules:
-        kv_b_weight(module)
     return decoders[0]
 
 

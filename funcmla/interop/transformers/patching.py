@@ -41,6 +41,8 @@ def patch(
     and prefill expands at most `max_keys` keys at a time. `backend` is that of `funcmla.mla`.
     A sparse model also gets funcmla's indexer. In a hybrid, linear attention stays as it is.
 
+    It trains on padded or packed batches, with or without peft's adapters on any layer.
+
     With a `group`, as in `funcmla.dcp`, every rank runs the same model on the same inputs and
     stores only its shard of the cache. Positions are dealt to the ranks in runs of `interleave`.
 

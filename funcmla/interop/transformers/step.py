@@ -62,6 +62,12 @@ class Step:
             table, Tokens(batch, _index(new)), _padding(table, ~new & (visible > 0), visible)
         )
 
+    @classmethod
+    def packed(cls, empty: PageTable, lengths: Integers) -> "Step":
+        """The step in which each document is a request. No cache outlives it, so it has no mask."""
+        table = empty.holding(empty.real, lengths)
+        return cls(table, Tokens(table.batch(lengths), None), None)
+
 
 def _index(mask: Mask) -> Tensor:
     return torch.from_numpy(np.flatnonzero(mask))

@@ -70,7 +70,9 @@ class PageTable:
 
     def extended(self, real: Mask) -> "PageTable":
         """With pages for the new columns of `real`, whose earlier columns are this table's."""
-        lengths = self.lengths + real[:, self.columns :].sum(1)
+        return self.holding(real, self.lengths + real[:, self.columns :].sum(1))
+
+    def holding(self, real: Mask, lengths: Integers) -> "PageTable":
         held, needed = self._entries(self.lengths), self._entries(lengths)
         if np.array_equal(held, needed):
             return replace(self, real=real, lengths=lengths)

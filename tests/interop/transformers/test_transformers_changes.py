@@ -24,6 +24,7 @@ from tests.tiny_models import (
     RENAMED_ARGUMENTS,
     assert_close,
     build,
+    cache_of,
     inputs,
     models,
     patched,
@@ -78,7 +79,7 @@ def change(how, attention, factor, monkeypatch, request):
         "global pre-hook", "subclass __call__", "instance expand_kv", "class expand_kv",
     ],
 )  # fmt: skip
-def test_a_change_is_refused_unless_it_only_watches(
+def test_a_change_is_refused_on_a_past_unless_it_only_watches(
     device, how, factor, when, monkeypatch, request
 ):
     model, ids = build(device=device), inputs("none", device)[0][:, :5]
@@ -93,9 +94,13 @@ def test_a_change_is_refused_unless_it_only_watches(
         assert_close(model(ids).logits, expected)
         return
     with pytest.raises(ValueError, match=r"kv_b_proj of layer 0 .*changes the keys or values"):
-        model(ids)
-    model.set_attn_implementation("sdpa")
-    assert not torch.equal(model(ids).logits, expected)
+        first = model(ids)
+        assert (how, when) != ("instance expand_kv", "after"), "it would have been applied twice"
+        model(ids[:, :1], past_key_values=cache_of(first))
+    if (how, when) != ("instance expand_kv", "after"):
+        model.set_attn_implementation("sdpa")
+        assert not torch.equal(model(ids).logits, expected)
+        assert_close(first.logits, model(ids).logits)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -127,12 +132,15 @@ def test_what_changes_only_gradients_is_named(models, device):
     model, ids = models[1], inputs("none", device)[0]
     linear = model.model.layers[1].self_attn.kv_b_proj
     with torch.enable_grad():
-        with linear.register_full_backward_hook(lambda *_: None):
+        calls = []
+        with linear.register_full_backward_hook(lambda *_: calls.append(1)):
+            (first := model(ids)).logits.sum().backward()
+            assert calls == [1]
             with pytest.warns(UserWarning, match="kv_b_proj.*backward hooks"):
-                model(ids)
+                model(ids, past_key_values=cache_of(first))
             linear.forward = lambda x: (x @ linear.weight.T).detach()
         with pytest.raises(ValueError, match="kv_b_proj of layer 1 has had its forward replaced"):
-            model(ids)
+            model(ids, past_key_values=cache_of(first))
 
 
 @pytest.mark.parametrize("name", ["attention_mask", "position_bias", "is_causal"])

@@ -86,7 +86,9 @@ def test_bad_options_are_refused_before_any_change(options):
 
 
 @pytest.mark.parametrize("fault", ["is a .*Sequential", "has a bias", "dtype", "forward hooks"])
-def test_kv_b_proj_must_be_a_plain_weight_at_patch_and_after(models, fault, device):
+def test_kv_b_proj_must_be_a_plain_weight_to_attend_to_a_past(models, fault, device):
+    ids = inputs("none", device)[0]
+    cache = cache_of(models[1](ids))
     for model in models:
         attention = model.model.layers[1].self_attn
         linear = attention.kv_b_proj
@@ -99,20 +101,17 @@ def test_kv_b_proj_must_be_a_plain_weight_at_patch_and_after(models, fault, devi
         else:
             attention.kv_b_proj = nn.Sequential(linear)
     with pytest.raises(ValueError, match=f"kv_b_proj of layer 1 .*{fault}"):
-        patch(models[0])
-    assert models[0].config._attn_implementation != "funcmla"
-    with pytest.raises(ValueError, match=f"kv_b_proj of layer 1 .*{fault}"):
-        models[1](inputs("none", device)[0])
+        models[1](ids, past_key_values=cache)
+    if fault != "dtype":
+        expected = models[0](ids).logits
+        assert_close(patch(models[0])(ids).logits, expected)
 
 
 def test_what_cannot_be_honoured_raises(models, device):
     model, (ids, mask) = models[1], inputs("none", device)
-    restarting = torch.arange(21, device=device)[None] % 8
     for message, arguments in {
         "2-D padding mask": {"attention_mask": mask[:, None, None].expand(3, 1, 21, 21).bool()},
         r"must be \[3, 21\]": {"attention_mask": mask[:, :5]},
-        "packed sequences .position_ids": {"position_ids": restarting, "use_cache": False},
-        "packed sequences .cu_seq": {"cu_seq_lens_q": torch.tensor([0, 8, 21])},
         "is_causal=False": {"is_causal": False},
         "output_attentions": {"output_attentions": True},
         "holds 2 sequences": {"past_key_values": cache_of(model(ids[:2]))},

@@ -251,9 +251,7 @@ def test_an_indexer_that_accelerate_has_wrapped(device):
 
 def test_what_cannot_be_honoured_raises(device):
     stock, (ids, mask) = build(device=device), inputs("none", device)
-    model, restarting = patched(stock), torch.arange(21, device=device)[None] % 8
-    with pytest.raises(ValueError, match="packed sequences"):
-        model(ids, position_ids=restarting, use_cache=False)
+    model = patched(stock)
     with pytest.raises(ValueError, match="no index keys"):
         model(ids, past_key_values=DynamicCache(cache_of(model(ids))))
     model.model.layers[1].self_attn.register_forward_pre_hook(
