@@ -158,12 +158,15 @@ def test_each_kind_of_problem_has_the_right_answer(kind, device):
         "scaling",
         "model",
         "sparse_model",
+        "finetune",
         "engine.__main__",
     ],
 )
 def test_each_command_says_that_it_needs_a_gpu(monkeypatch, name):
     if name.endswith("model"):
         pytest.importorskip("transformers")
+    if name == "finetune":
+        pytest.importorskip("peft")
     main = importlib.import_module(f"benchmarks.{name}").main
     monkeypatch.setattr("sys.argv", [name])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
