@@ -28,11 +28,11 @@ def checked_starts(starts: object, hidden: Tensor) -> Tensor:
     if not found.is_cpu:
         checks.same_device("starts", found, "hidden", hidden)
     elif not torch.compiler.is_compiling():
-        _lengths(found, len(hidden))
+        _checked_lengths(found, len(hidden))
     return found
 
 
-def _lengths(starts: Tensor, tokens: int) -> list[int]:
+def _checked_lengths(starts: Tensor, tokens: int) -> list[int]:
     given = starts.tolist()
     lengths: list[int] = np.diff(given).tolist()
     if given[0] != 0 or given[-1] > tokens or min(lengths, default=0) < 0:
@@ -58,7 +58,7 @@ class Paging(NamedTuple):
 
     @classmethod
     def of(cls, starts: Tensor, rows: Sequence[Tensor]) -> "Paging":
-        lengths = _lengths(starts, len(rows[0]))
+        lengths = _checked_lengths(starts, len(rows[0]))
         table_bytes = 4 * len(lengths) * max(lengths, default=0)
         row_bytes = sum(part.numel() * part.element_size() for part in rows)
         size = 1 if table_bytes <= row_bytes else _LARGER_PAGE
