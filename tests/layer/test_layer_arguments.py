@@ -196,8 +196,8 @@ def test_a_prefill_that_runs_out_of_memory_leaves_a_donated_cache_as_it_was():
     assert torch.equal(cache.pages, before)
 
 
-def test_a_refusal_of_gradients_leaves_a_donated_cache_out_of_the_graph():
-    params = make_params()
+def test_a_refusal_under_gradients_leaves_a_donated_cache_out_of_the_graph():
+    params = make_params(dtype=torch.float64)
     params.kv_a.requires_grad_()
     (cache, before), (hidden, _, batch) = filled(params), prompts(params)
     attend = fm.mla(CONFIG.scale, backend="triton")

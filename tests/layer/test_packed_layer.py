@@ -117,13 +117,7 @@ def test_torch_func_maps_over_samples(device):
     assert_all_close([found.kv_b[1]], [gradient(params, samples[1]).kv_b])
 
 
-NEEDS_A_DIFFERENTIABLE_OPERATOR = pytest.mark.skip("varlen_attention breaks the graph")
-
-
-@pytest.mark.parametrize(
-    ("gradients", "autocast"),
-    [(False, True), pytest.param(True, False, marks=NEEDS_A_DIFFERENTIABLE_OPERATOR)],
-)
+@pytest.mark.parametrize(("gradients", "autocast"), [(False, False), (True, True)])
 def test_one_graph_serves_every_packing(gradients, autocast, device):
     torch.compiler.reset()
     params, counter = make_params(device), CompileCounterWithBackend("aot_eager")
@@ -131,10 +125,8 @@ def test_one_graph_serves_every_packing(gradients, autocast, device):
     # The second has other sizes, which makes them symbols.
     for lengths in (LENGTHS, [4, 9], [5, 6, 7, 8, 9], [30]):
         step = params, normal(sum(lengths), 24, like=params.o), starts_of(lengths, device)
-        with torch.autocast(device, torch.bfloat16, enabled=autocast):
-            expected, found = (
-                with_gradients(f, *step) if gradients else [f(*step)] for f in layers
-            )
+        cast = map(torch.autocast(device, torch.bfloat16, enabled=autocast), layers)
+        expected, found = (with_gradients(f, *step) if gradients else [f(*step)] for f in cast)
         assert_all_close(found, expected)
     assert counter.frame_count == 2
 

@@ -33,6 +33,7 @@ from tests.tiny_models import (
 pytestmark = [RENAMED_ARGUMENTS, pytest.mark.filterwarnings("ignore:This mistral4")]
 
 DOCUMENTS = [{"input_ids": [(7 * i + n) % 95 + 2 for i in range(n)]} for n in (13, 1, 5, 9)]
+TWO_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
 OFFSETS = {"return_flash_attn_kwargs": True}
 
 
@@ -97,6 +98,16 @@ def test_every_model_trains_lora_on_a_packed_batch(kind, device):
 def test_padded_batches_with_the_default_cache(padding, device):
     stock, model = both(device)
     assert_close(step(model, padded(padding, device)), step(stock, padded(padding, device)))
+
+
+@pytest.mark.kernels
+def test_padded_and_packed_batches_on_kernels(device):
+    stock = adapted(build("youtu", device, num_hidden_layers=1, **TWO_HEADS)).train()
+    model, batch = patched(stock, backend="triton"), padded("none", device)
+    batch["attention_mask"][0, 5:9] = batch["attention_mask"][1, 17:] = 0
+    batch["attention_mask"][2, :20] = 0
+    for each in (batch, packed(device) | {"use_cache": False}):
+        assert_close(step(model, each), step(stock, each))
 
 
 @pytest.mark.parametrize(
