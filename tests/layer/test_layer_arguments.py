@@ -199,7 +199,7 @@ def test_a_prefill_that_runs_out_of_memory_leaves_a_donated_cache_as_it_was():
 def test_a_refusal_under_gradients_leaves_a_donated_cache_out_of_the_graph():
     params = make_params(dtype=torch.float64)
     params.kv_a.requires_grad_()
-    (cache, before), (hidden, _, batch) = filled(params), prompts(params)
+    (cache, before), (hidden, _, batch) = filled(params, torch.float64), prompts(params)
     attend = fm.mla(CONFIG.scale, backend="triton")
     with pytest.raises(ValueError, match="cannot run"):
         fm.mla_layer(params, hidden, cache, batch, attend=attend, donate=True)
