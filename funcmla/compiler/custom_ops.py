@@ -50,7 +50,8 @@ def _varlen_backward(
     """`results` are `out` and `lse`, and then their gradients."""
     longest, scale, causal = options
     with with_autograd(), without_autocast(tensors[0].device):
-        leaves, starts = [*map(leaf, tensors[:3])], [x.int() for x in tensors[3:]]
+        leaves = leaf(tensors[0]), leaf(tensors[1]), leaf(tensors[2])
+        starts = tensors[3].int(), tensors[4].int()
         query, keys = checked_varlen(*leaves, *starts, longest)
         ops, arguments = inherit(backend, *leaves), (Scoring(scale, causal), query, keys, *starts)
         known = State(results[0].detach(), results[1].detach())

@@ -6,16 +6,17 @@ autograd transposes itself.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from funcmla.compiler import gradient_work, kernel_arguments
+from funcmla.compiler.autograd_node import Transpose, with_gradient
 from funcmla.compiler.backends import Promises
-from funcmla.compiler.fallback import Fallback, or_in_pytorch, warn_of_failure
-from funcmla.compiler.gradient_work import Gradients, Setting
+from funcmla.compiler.fallback import Fallback, or_in_pytorch
+from funcmla.compiler.gradient_work import Setting
 from funcmla.compiler.invariance import in_pytorch
 from funcmla.compiler.kernel_primitives import KernelPrimitives
 from funcmla.compiler.mods.binding import NO_MODS, Mods, bind
@@ -23,62 +24,26 @@ from funcmla.core import ragged, selection
 from funcmla.core.batch import locate, on_host, request_window
 from funcmla.core.cache import Cache, format_of
 from funcmla.core.call import Call
-from funcmla.core.formats import Plain
 from funcmla.core.paging import Gathered, key_count, scored_pairs
 from funcmla.core.primitives import Primitives
-from funcmla.core.recompute import pullback, saveable
 from funcmla.core.scoring import (
     Keys,
     Query,
     Scoring,
     UncompilableModError,
-    captured,
     frozen,
     is_device_function,
     name_of,
 )
 from funcmla.core.state import State
-from funcmla.core.torch_modes import is_last_backward, is_tracked
+from funcmla.core.torch_modes import is_tracked
 from funcmla.core.varlen import without_keys
 from funcmla.core.weights import Weights
 from funcmla.kernels.arguments import Requests
 from funcmla.kernels.backward_call import Backward, seen_keys
 from funcmla.kernels.backward_tiles import backward_tiles
-from funcmla.kernels.runtime.launch import CompileError
 
 WIDE = torch.float32
-
-
-class _Rule(NamedTuple):
-    """It holds no large tensor, or activation checkpointing could not free that."""
-
-    kernels: Callable[..., Gradients]  # see `gradient_work`
-    definition: Callable[..., State]  # of the inputs, in PyTorch, for derivatives of higher order
-    may_fall_back: bool
-
-
-class _Attended(torch.autograd.Function):
-    """Gives a state that has been computed already its gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, rule: _Rule, state: State, dtype: torch.dtype, *x: Tensor) -> Any:
-        ctx.rule = rule
-        ctx.save_for_backward(*state, *x)
-        # Copies, so that the caller may change them in place.
-        return state.out.to(dtype, copy=True), state.lse.clone()
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> Gradients:
-        (out, lse, *x), rule, needed = ctx.saved_tensors, ctx.rule, ctx.needs_input_grad[3:]
-        if is_last_backward(d_out, d_lse):
-            try:
-                found = rule.kernels(State(out, lse), State(d_out, d_lse), needed, *x)
-                return None, None, None, *found
-            except CompileError as error:
-                if not rule.may_fall_back:
-                    raise
-                warn_of_failure(error)
-        return None, None, None, *pullback(rule.definition, x, (d_out.to(WIDE), d_lse), needed)
 
 
 def _or_in_pytorch(name: str) -> Callable[..., Any]:
@@ -213,7 +178,9 @@ class DifferentiableKernels(KernelPrimitives):
     ) -> State:
         scoring = frozen(scoring, call.device, call.dtype) or scoring
         # An engine rewrites a `device_batch`'s tensors for its next step.
-        batch = call.batch if on_host(call.batch) else _copied(call.batch)
+        batch = (
+            call.batch if on_host(call.batch) else tree_map_only(Tensor, torch.clone, call.batch)
+        )
         mods = bind(scoring, call, self.target, backward=True)
         requests = _requests(scoring, mods, call.over(call.cache, batch))
         places = found._replace(rows=found.rows.new_empty(len(found.rows), 0))
@@ -225,7 +192,9 @@ class DifferentiableKernels(KernelPrimitives):
         pairs = scored_pairs(call.cache, call.batch, scoring.causal) if self.record else 0
         setting = self._setting(scoring, mods, requests, pairs)
         kernels = partial(gradient_work.of_packed_keys, setting, found.key_start)
-        return self._with_gradient(kernels, definition, state, dtype, *call.q, *keys)
+        return with_gradient(
+            Transpose(kernels, definition, self.backend == "auto"), state, dtype, *call.q, *keys
+        )
 
     @or_in_pytorch
     def attend_varlen(
@@ -238,7 +207,8 @@ class DifferentiableKernels(KernelPrimitives):
     ) -> State:
         """Returns what `attend_varlen` does. A `known` result is only given its gradient."""
         starts, dtype = torch.stack(given).unbind(), q.content.dtype  # copies, to outlast any write
-        requests = kernel_arguments.varlen_requests(starts[0], *q.content.shape[:2], scoring.causal)
+        tokens, heads, _ = q.content.shape
+        requests = kernel_arguments.varlen_requests(starts[0], tokens, heads, scoring.causal)
         mods, obstacle = NO_MODS, self.obstacle(keys.widths, dtype)
         if scoring.has_mods and requests.size:
             call = without_keys(q, starts[0])
@@ -257,9 +227,11 @@ class DifferentiableKernels(KernelPrimitives):
         def definition(*x: Tensor) -> State:
             return ragged.attend_varlen(scoring, Query(*x[:2]), Keys(*x[2:]), *starts)
 
-        setting = self._setting(scoring, mods, requests, requests.tokens * keys.value.shape[0])
+        setting = self._setting(scoring, mods, requests, tokens * keys.value.shape[0])
         kernels = partial(gradient_work.of_packed_keys, setting, starts[1])
-        return self._with_gradient(kernels, definition, state, dtype, *q, *keys)
+        return with_gradient(
+            Transpose(kernels, definition, self.backend == "auto"), state, dtype, *q, *keys
+        )
 
     def attend_selected(
         self, scoring: Scoring, call: Call, dtype: torch.dtype, peaks: Tensor | None = None
@@ -275,16 +247,23 @@ class DifferentiableKernels(KernelPrimitives):
         with torch.no_grad():
             state = super().attend_selected(scoring, call, WIDE, peaks)
         request, q_pos = locate(batch)
-        stored, index, k_pos = selection._pooled(call, request[:, None], lists.long())
+        stored, index, k_pos = selection.pooled(call, request[:, None], lists.long())
         pool = format_of(cache).dequantise(stored, cache.scale, call.dtype)
         hidden = (q_pos[:, None] < 0) | (scoring.causal & (k_pos > q_pos[:, None]))
         listed = request, q_pos, k_pos.masked_fill(hidden, -1)
         mods = bind(scoring, call, self.target, backward=True)
         setting = self._setting(scoring, mods, _requests(scoring, mods, call), 0)
-        definition = partial(_attend_listed, scoring, batch.first_head)
+        definition = partial(selection.attend_listed, scoring, batch.first_head)
         numbers = [x.int().contiguous() for x in (index, *listed)]
         kernels = partial(gradient_work.of_selection, setting)
-        return self._with_gradient(kernels, definition, state, dtype, *call.q, pool, *numbers)
+        return with_gradient(
+            Transpose(kernels, definition, self.backend == "auto"),
+            state,
+            dtype,
+            *call.q,
+            pool,
+            *numbers,
+        )
 
     def _setting(self, scoring: Scoring, mods: Mods, requests: Requests, pairs: int) -> Setting:
         """`pairs` of a query and a key are scored. If it is 0, then one for each packed key."""
@@ -306,30 +285,7 @@ class DifferentiableKernels(KernelPrimitives):
 
         return Setting(run, requests, scoring.scale, mods.functions)
 
-    def _with_gradient(
-        self,
-        kernels: Callable[..., Gradients],
-        definition: Callable[..., State],
-        state: State,
-        dtype: torch.dtype,
-        *x: Tensor,
-    ) -> State:
-        rule = _Rule(kernels, definition, self.backend == "auto")
-        return State(*_Attended.apply(rule, state, dtype, *map(saveable, x)))
-
 
 def _requests(scoring: Scoring, mods: Mods, call: Call) -> Requests:
     plain = kernel_arguments.requests(call.batch, call.out_shape[1], scoring.causal)
     return mods.added_to(plain, call.batch)
-
-
-def _attend_listed(scoring: Scoring, first_head: int, *x: Tensor) -> State:
-    content, rope, pool, *numbers = x
-    index, request, q_pos, k_pos = map(Tensor.long, numbers)
-    reading = selection._Reading(scoring, first_head, Plain(), content.shape[2], None)
-    others = k_pos, content, rope, request, q_pos, *captured(scoring)
-    return selection._attend_pooled(reading, None, pool, index, *others)
-
-
-def _copied(tree: Any) -> Any:
-    return tree_map_only(Tensor, partial(torch.clone, memory_format=torch.contiguous_format), tree)

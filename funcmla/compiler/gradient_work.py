@@ -45,7 +45,7 @@ def of_packed_keys(
 ) -> Gradients:
     """`x` is the queries' content and rope, and the keys', and their value unless it is content."""
     queries, keys = _queries(x[0], x[1], given.out), Parts(x[2], x[3], x[4] if x[4:] else None)
-    d_queries = Parts(*_empty_like(x[:2]), None) if any(needed[:2]) else None
+    d_queries = Parts._make(_empty_like((*x[:2], None))) if any(needed[:2]) else None
     d_keys = Parts(*_empty_like(keys)) if any(needed[2:]) else None
     shares_rope = keys.rope.shape[1] != keys.content.shape[1]
     if d_keys is not None and shares_rope:
@@ -55,7 +55,8 @@ def of_packed_keys(
     parts: list[Any] = [queries, keys, d_queries, d_keys]
     if keys.value is not None:
         parts = [each and in_cheapest_parts(each) for each in parts]
-    run(Backward(*parts[:2], key_start, requests, scale, *state, given.lse, *parts[2:], mods))
+    inputs = parts[0], parts[1], key_start, requests, scale
+    run(Backward(*inputs, *state, given.lse, parts[2], parts[3], mods))
     if d_keys is not None and shares_rope:
         d_keys = d_keys._replace(rope=d_keys.rope.sum(1, keepdim=True).to(keys.rope.dtype))
     found = *(d_queries or [None] * 2)[:2], *(d_keys or [None] * 3)

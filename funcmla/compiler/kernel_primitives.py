@@ -352,7 +352,8 @@ class KernelPrimitives(Fallback):
         mods = NO_MODS if call is None else bind(scoring, call, self.target)
         if self._declines(mods.obstacle or self.obstacle(keys.widths, dtype)):
             return super().attend_varlen(scoring, q, keys, query_start, key_start)
-        requests = kernel_arguments.varlen_requests(starts[0], *q.content.shape[:2], scoring.causal)
+        tokens, heads, _ = q.content.shape
+        requests = kernel_arguments.varlen_requests(starts[0], tokens, heads, scoring.causal)
         if call is not None:
             requests = mods.added_to(
                 kernel_arguments.with_positions(requests, starts[1]), call.batch

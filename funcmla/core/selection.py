@@ -110,7 +110,7 @@ def attend_selected(scoring: Scoring, call: Call, peaks: Tensor | None) -> State
         held += (cache.scale.clone() if fixed else cache.scale,)
     pool = None
     if fixed or (torch.is_grad_enabled() and is_tracked(cache.pages)):
-        pool, index, positions = _pooled(call, requests[:, None], lists.long())
+        pool, index, positions = pooled(call, requests[:, None], lists.long())
     states = []
     for i, q in enumerate(zip(*(part.split(step) for part in call.q), strict=True)):
         own = slice(i * step, (i + 1) * step)
@@ -136,7 +136,7 @@ class _Reading(NamedTuple):
     scale: Scale
 
 
-def _pooled(call: Call, request: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def pooled(call: Call, request: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Returns a copy of the rows that may be selected, each entry's row in it, and its position.
 
     A block's gradient is as large as what it reads from, and the pages may be far larger, or be
@@ -147,19 +147,35 @@ def _pooled(call: Call, request: Tensor, positions: Tensor) -> tuple[Tensor, Ten
     # Many tokens select one row, and autograd sums their gradients in the row's dtype.
     if wanted and not is_plain_reverse_mode():
         cache = with_pages(cache, cache.pages.to(wide(call.dtype)))
-    if positions.numel() <= count or not (capacity(cache, batch) and request_window(batch)):
+    every_row = cache.pages.shape[0] * cache.page_size
+    if positions.numel() <= min(count, every_row) or not (every_row and count):
         rows, positions = rows_at(cache, batch, request, positions)
         rows, index = rows.flatten(0, 1), torch.arange(positions.numel(), device=rows.device)
     else:
-        rows, _, starts = read_rows(cache, batch, None)
-        own = (request - request_window(batch).start).clamp(min=0)
-        index = starts[own] + batch.shard.local_len(positions.clamp(min=0))
-        if (key_from := ranges(batch).key_from) is not None:
-            index = index - batch.shard.local_len(key_from)[own]
-        absent = slots_at(cache, batch, request, positions) < 0
-        index, positions = index.masked_fill(absent, count), positions.masked_fill(absent, -1)
+        index = slots = slots_at(cache, batch, request, positions)
+        if every_row < count:  # requests share pages, or only the device knows their lengths
+            rows = read_stored(cache, slice(None), slice(None)).flatten(0, 1)
+        else:
+            rows, _, starts = read_rows(cache, batch, None)
+            own = (request - request_window(batch).start).clamp(min=0)
+            index = starts[own] + batch.shard.local_len(positions.clamp(min=0))
+            if (key_from := ranges(batch).key_from) is not None:
+                index = index - batch.shard.local_len(key_from)[own]
+        index, positions = (
+            index.masked_fill(slots < 0, len(rows)),
+            positions.masked_fill(slots < 0, -1),
+        )
         rows = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
     return rows.to(wide(call.dtype)) if wanted else rows, index.view(positions.shape), positions
+
+
+def attend_listed(scoring: Scoring, first_head: int, *tensors: Tensor) -> State:
+    """Returns the state over a pool of plain rows, which `pooled` and `locate` describe."""
+    content, rope, pool, *numbers = tensors
+    index, request, q_pos, k_pos = map(Tensor.long, numbers)
+    reading = _Reading(scoring, first_head, Plain(), content.shape[2], None)
+    others = k_pos, content, rope, request, q_pos, *captured(scoring)
+    return _attend_pooled(reading, None, pool, index, *others)
 
 
 def _attend_pooled(

@@ -92,8 +92,8 @@ def views(parts: Parts) -> tuple[View | None, ...]:
     return tuple(view(part) if part is not None and part.shape[2] else None for part in parts)
 
 
-def _packed(key_start: Tensor, keys: int, band: int = 1, *sharing: int) -> Packed:
-    return Packed(key_start, keys, band, *(sharing or (1, 1)), 1, 0, 0, None)
+def _packed(starts: Tensor, keys: int, band: int = 1, sharing: tuple[int, int] = (1, 1)) -> Packed:
+    return Packed(starts, keys, band, *sharing, parts=1, least=0, scheduled=0, schedule=None)
 
 
 def launch_both(
@@ -127,7 +127,7 @@ def launch_both(
         rows, walked = (keys, requests.tokens) if by_key else (requests.tokens, keys)
         walked_bytes = walked // requests.size * (content + rope + value) * d_out.itemsize
         band = heads_in_l2(requests.heads // heads, walked_bytes)
-        packed = _packed(call.key_start, keys, band, *sharing)
+        packed = _packed(call.key_start, keys, band, sharing)
         if call.mods.mask is not None and call.listed is None:
             own = with_scanned_spans(launch, requests, packed, call.mods, count, by_key)
         side = {"gradients": views(gradients), "requests": own, "packed": packed, "BY_KEY": by_key}

@@ -53,7 +53,7 @@ def _fitted(target: Target, tile: Tile, held: int, walked: int, sums: int) -> Ti
         tile = tile._replace(stages=1)
     if tile.rows == 64 and tile.warps == 8 and target.capability:
         # Four warps take 64 rows, and four more would only repeat their scores.
-        tile = tile._replace(**({"warps": 4} if 16 * sums <= MOST_SUMS else {"rows": 32}))
+        tile = tile._replace(warps=4) if 16 * sums <= MOST_SUMS else tile._replace(rows=32)
     return tile if _shared_bytes(tile, held, walked) <= target.shared_bytes else None
 
 

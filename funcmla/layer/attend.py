@@ -13,10 +13,12 @@ import torch
 from funcmla.core.call import Call
 from funcmla.core.expression import Expression
 from funcmla.core.expression_names import identity
+from funcmla.core.groups import Group
 from funcmla.core.memo import LAYER_PASSED, memo_of
 from funcmla.core.primitives import TORCH
 from funcmla.core.scoring import Scoring
 from funcmla.core.torch_modes import is_tracked
+from funcmla.transforms.dcp import Dcp
 
 # A scale that was copied with six digits, or rounded to float32, is the same scale.
 _SAME_SCALE = 1e-5
@@ -78,6 +80,18 @@ def _scales(value: Any) -> list[float]:
     if isinstance(value, Expression) and hasattr(value, "__dataclass_fields__"):
         value = tuple([getattr(value, field.name) for field in fields(value)])  # type: ignore[arg-type]
     return [scale for part in value for scale in _scales(part)] if type(value) is tuple else []
+
+
+def replicating_group(value: Any) -> Group | None:
+    """Returns the group of any `dcp` in an expression whose ranks all attend for the same heads."""
+    if isinstance(value, Dcp):
+        return None if value.sharded_heads else value.group
+    if isinstance(value, Expression) and hasattr(value, "__dataclass_fields__"):
+        value = tuple([getattr(value, field.name) for field in fields(value)])  # type: ignore[arg-type]
+    for part in value if type(value) is tuple else ():
+        if (group := replicating_group(part)) is not None:
+            return group
+    return None
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -18,13 +18,14 @@ from funcmla.core.paging import bound_to
 from funcmla.core.primitives import ACTIVE, TORCH
 from funcmla.core.torch_modes import is_tracked, without_autocast
 from funcmla.core.weights import Weights
-from funcmla.layer.attend import check_call, check_scale, is_self_contained
+from funcmla.layer.attend import check_call, check_scale, is_self_contained, replicating_group
 from funcmla.layer.config import LayerConfig
 from funcmla.layer.donation import appended
 from funcmla.layer.indexing import Indexing, checked_index, indexing_of
 from funcmla.layer.inputs import Inputs, check_inputs, checked_cache, prepared
 from funcmla.layer.params import LayerParams
 from funcmla.layer.storing import Rows, safe_from, store
+from funcmla.transforms.rank_gradients import summed_gradient
 
 Caches = TypeVar("Caches", Cache, tuple[Cache, Cache])
 
@@ -73,6 +74,9 @@ def mla_layer(
         )
         q, rows = inputs.to_store(projected(params, inputs))
         assert q is not None
+        if not isinstance(rows, Projected) and (group := replicating_group(attention)):
+            latent, rope = summed_gradient(group, *rows)  # each rank stores only some of them
+            rows = latent, rope
         step = params, attention, q, rows, latents, batch
         if donate and not torch.compiler.is_compiling():
             out, written = _in_place(*step, indexing), cache

@@ -214,6 +214,25 @@ def test_split_heads_go_with_a_split_context(device):
     assert_close(expanded, expected[:26])
 
 
+@pytest.mark.parametrize("heads", ["replicated", "sharded"])
+def test_ranks_that_share_a_context_get_the_gradients_of_one(device, heads):
+    def gradients(group):
+        params = tree_map(torch.Tensor.requires_grad_, make_params(device))
+        shard = group and fm.Shard(group.rank(), 2)
+        own = fm.split_heads(params, group.rank(), 2) if group and heads == "sharded" else params
+        hidden, *rest = prompts(own, shard)
+        attend = group and fm.mla(CONFIG.scale, group=group, heads=heads)
+        out, _ = fm.mla_layer(own, hidden.requires_grad_(), *rest, attend=attend)
+        leaves = hidden, *tree_leaves(params)
+        return torch.autograd.grad(out, leaves, normal(26, 24, like=out), materialize_grads=True)
+
+    found = simulate_ranks(2, gradients)
+    if heads == "sharded":
+        found = [[*map(sum, zip(*found, strict=True))]]
+    for each in found:
+        torch.testing.assert_close([*each], [*gradients(None)], atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("host", [True, False], ids=["host_batch", "device_batch"])
 def test_it_compiles_whole_and_not_for_each_step(device, host):
     torch.compiler.reset()

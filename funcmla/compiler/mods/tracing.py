@@ -124,7 +124,8 @@ def _load(slot: int, dtype: torch.dtype, scalar: bool, *indices: Node | int) -> 
 class Symbol:
     """Stands for a tensor that depends on a mod's arguments.
 
-    Tensors that would share memory and a gradient are one symbol, and an operation in place replaces its `node`.
+    Tensors that would share memory and a gradient are one symbol. An operation in place replaces
+    its `node`.
     """
 
     __slots__ = ("is_view", "node", "trace")

@@ -129,21 +129,21 @@ def queries_of(walk, token, head):
 
 
 @triton.jit
-def tile_gradients(requests, products, d_weights, lse, rows, key, shown, scale, MODS: tl.constexpr):
-    """Returns a tile's softmax weights, and the gradient of its scaled scores.
+def tile_weights(requests, products, lse, rows, key, shown, scale, MODS: tl.constexpr):
+    """Returns a tile's softmax weights, and the same times the score mod's slope.
 
-    `d_weights` is the weights' gradient less `delta`. `shown` is None where nothing is hidden, and
-    otherwise still lacks the mask mod.
+    The latter, times the weights' gradient less `delta`, is the gradient of the scaled scores.
+    `shown` is None where nothing is hidden, and otherwise still lacks the mask mod.
     """
     scores = rescored(requests, products, scale, rows, key, MODS) * remaining_scale(scale, MODS)
     # No weight exceeds 1, however the LSE was rounded. The minimum also keeps the product from
     # being fused, so a key that outweighs all the others gets exactly 1.
     weights = tl.exp2((tl.minimum(scores, lse, tl.PropagateNan.ALL) - lse) * LOG2_E)
-    d_scores = weights * d_weights
+    sloped = weights
     if MODS.score is not None:
-        d_scores *= score_slope(requests, products, scale, rows, key, MODS)
+        sloped *= score_slope(requests, products, scale, rows, key, MODS)
     if shown is not None:
         if MODS.mask is not None:
             shown &= mask_of(requests, rows, key, MODS)
-        weights, d_scores = tl.where(shown, weights, 0.0), tl.where(shown, d_scores, 0.0)
-    return weights, d_scores
+        weights, sloped = tl.where(shown, weights, 0.0), tl.where(shown, sloped, 0.0)
+    return weights, sloped

@@ -23,8 +23,8 @@ from funcmla.kernels.device.backward_work import (
     queries_of,
     slot_count,
     tile_counts,
-    tile_gradients,
     tile_start,
+    tile_weights,
     walk_in_slot,
 )
 from funcmla.kernels.device.requests import clamp
@@ -47,7 +47,8 @@ from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import padded
 
 STAGES = gl.constexpr(3)
-SKEW = gl.constexpr(1)
+SKEW = gl.constexpr(0)
+OVERLAP = gl.constexpr(1)
 PINNED = gl.constexpr(2)
 
 
@@ -87,7 +88,10 @@ def _load_sums(sums, requests, head, token, stop):
 
 
 @gluon.jit
-def _load(shared, queries, keys, sums, requests, packed, walk, head, BY_KEY: gl.constexpr):
+def _load(
+    shared, queries, keys, sums, requests, packed, walk, head,
+    HEADS: gl.constexpr, BY_KEY: gl.constexpr,
+):  # fmt: skip
     groups = head // packed.content_heads, head // packed.rope_heads
     for group in range(2):
         first, live = walk.first + 64 * group, walk.count - 64 * group
@@ -97,7 +101,7 @@ def _load(shared, queries, keys, sums, requests, packed, walk, head, BY_KEY: gl.
         else:
             _load_parts(shared.held, group, loaded, queries, (head, head), first, live)
     counts, step = tile_counts(walk, 64), 0
-    for own in range(head, head + (packed.content_heads if BY_KEY else 1)):
+    for own in range(head, head + HEADS):
         for n in range(counts[0]):
             at = gl.where(
                 n < counts[2],
@@ -128,48 +132,57 @@ def _add_product(weights, tile, total):
 
 
 @gluon.jit
+def _start_products(held, walked, PARTS: gl.constexpr):
+    total = _zeros(64)
+    for i in gl.static_range(len(PARTS)):
+        if PARTS[i] < len(held):
+            rows = walked[PARTS[i]].permute((1, 0))
+            total = warpgroup_mma(held[PARTS[i]], rows, total, use_acc=i > 0, is_async=True)
+    return total
+
+
+@gluon.jit
 def _step(
     shared, requests, walk, held, own_sums, head, totals, step, at, scale,
     GROUP: gl.constexpr, MODS: gl.constexpr, BY_KEY: gl.constexpr, MASKED: gl.constexpr,
 ):  # fmt: skip
     layout: gl.constexpr = accumulator(64)
-    stage, blank = step % STAGES, gl.zeros([64, 64], gl.float32, layout)
-    content, value = shared.walked[0].index(stage), shared.walked[1].index(stage)
+    stage, walked = step % STAGES, ()
+    for i in gl.static_range(len(held)):
+        walked += (shared.walked[i].index(stage),)
+    own = (walk.first + GROUP * 64 + gl.arange(0, 64, each_row(layout)))[:, None]
     wait_for(shared.loaded, step)
-    d_weights = warpgroup_mma(held[1], value.permute((1, 0)), blank, use_acc=False, is_async=True)
     if BY_KEY:
-        # The registers that products may use cannot take both tiles beside the keys' gradients.
-        d_weights = warpgroup_mma_wait(0, deps=[d_weights])
+        # Products cannot use all of the registers, and those that they can hold only one tile
+        # beside the keys' gradients. The second wait keeps the subtraction ahead of the next.
+        d_weights = warpgroup_mma_wait(0, deps=[_start_products(held, walked, (1,))])
         d_weights -= shared.sums.index(2 * stage + 1).load(each_column(layout))[None, :]
         d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-    products = warpgroup_mma(held[0], content.permute((1, 0)), blank, use_acc=False, is_async=True)
-    if len(held) > 2:
-        rope = shared.walked[2].index(stage)
-        products = warpgroup_mma(held[2], rope.permute((1, 0)), products, is_async=True)
-    products, d_weights = warpgroup_mma_wait(0, deps=[products, d_weights])
-    if SKEW and GROUP == 0:
-        if step == 0:
-            signal(shared.begun, 0)
-
-    own = (walk.first + GROUP * 64 + gl.arange(0, 64, each_row(layout)))[:, None]
-    if BY_KEY:
+        products = _start_products(held, walked, (0, 2))
+        products, d_weights = warpgroup_mma_wait(0, deps=[products, d_weights])
         token, key = keys_from(at, products), own
         lse = shared.sums.index(2 * stage).load(each_column(layout))[None, :]
     else:
+        products = _start_products(held, walked, (0, 2))
+        d_weights = _start_products(held, walked, (1,))
+        products = warpgroup_mma_wait(OVERLAP, deps=[products])
         token, key, lse = own, keys_from(at, products), own_sums[0]
-        d_weights -= own_sums[1]
+    if SKEW and GROUP == 0:
+        mbarrier.arrive(shared.begun.index(0))
     shown = in_sight(requests, walk, token, key, BY_KEY) if MASKED else None
-    weights, d_scores = tile_gradients(
-        requests, products, d_weights, lse, queries_of(walk, token, head), key, shown, scale, MODS
-    )
+    rows = queries_of(walk, token, head)
+    weights, sloped = tile_weights(requests, products, lse, rows, key, shown, scale, MODS)
+    if not BY_KEY:
+        d_weights, sloped = warpgroup_mma_wait(0, deps=[d_weights, sloped])
+        d_weights -= own_sums[1]
 
     d_content, d_value, d_rope = totals
-    weights, d_scores = weights.to(content.dtype), d_scores.to(content.dtype)
+    weights, d_scores = weights.to(walked[0].dtype), (sloped * d_weights).to(walked[0].dtype)
     if BY_KEY:
-        d_value = _add_product(weights, value, d_value)
-    d_content = _add_product(d_scores, content, d_content)
+        d_value = _add_product(weights, walked[1], d_value)
+    d_content = _add_product(d_scores, walked[0], d_content)
     if len(held) > 2:
-        d_rope = _add_product(d_scores, rope, d_rope)
+        d_rope = _add_product(d_scores, walked[2], d_rope)
     if BY_KEY:
         d_content, d_value, d_rope = warpgroup_mma_wait(0, deps=[d_content, d_value, d_rope])
     else:
@@ -194,16 +207,15 @@ def _store(gradient, walk, head, total, WIDTH: gl.constexpr, GROUP: gl.constexpr
 
 @gluon.jit
 def _differentiate(
-    shared, sums, gradients, requests, packed, walk, head, scale,
-    CONTENT: gl.constexpr, ROPE: gl.constexpr, VALUE: gl.constexpr, GROUP: gl.constexpr,
-    MODS: gl.constexpr, BY_KEY: gl.constexpr,
+    shared, sums, gradients, requests, walk, head, scale, WIDTHS: gl.constexpr,
+    HEADS: gl.constexpr, GROUP: gl.constexpr, MODS: gl.constexpr, BY_KEY: gl.constexpr,
 ):  # fmt: skip
     token = walk.first + GROUP * 64 + gl.arange(0, 64, each_row(accumulator(64)))[:, None]
     own_sums = None if BY_KEY else _load_sums(sums, requests, head, token, walk.first + walk.count)
     wait_for(shared.held_loaded, GROUP)
     held = ()
     for i in gl.static_range(len(shared.held)):
-        if not BY_KEY and ((i == 0 and PINNED > 0) or (i == 2 and PINNED > 1) or PINNED > 2):
+        if not BY_KEY and ((i == 0 and PINNED > 0) or (i == 2 and PINNED > 1 and MODS.score is None)):
             held += (shared.held[i].index(GROUP).load(gl.DotOperandLayout(0, accumulator(64), 2)),)
         else:
             held += (shared.held[i].index(GROUP),)
@@ -211,7 +223,7 @@ def _differentiate(
     counts, step = tile_counts(walk, 64), 0
     if SKEW and GROUP == 1:
         wait_for(shared.begun, 0, counts[0] > 0)
-    for own in range(head, head + (packed.content_heads if BY_KEY else 1)):
+    for own in range(head, head + HEADS):
         for masked in gl.static_range(2):
             for n in range(counts[0] - counts[2] if masked else counts[2]):
                 at = tile_start(walk, counts, n, 64, masked, BY_KEY)
@@ -221,22 +233,23 @@ def _differentiate(
                 )  # fmt: skip
                 step += 1
     first = walk.first + walk.key_base if BY_KEY else walk.first
-    unit = head // packed.content_heads if BY_KEY else head
-    _store(gradients[0], walk, unit, totals[0] * scale, CONTENT, GROUP, first)
-    _store(gradients[1], walk, unit, totals[2] * scale, ROPE, GROUP, first)
-    _store(gradients[2], walk, unit, totals[1], VALUE, GROUP, first)
+    _store(gradients[0], walk, head // HEADS, totals[0] * scale, WIDTHS[0], GROUP, first)
+    _store(gradients[1], walk, head // HEADS, totals[2] * scale, WIDTHS[1], GROUP, first)
+    _store(gradients[2], walk, head // HEADS, totals[1], WIDTHS[2], GROUP, first)
 
 
 @gluon.jit
 def ragged_backward(
     q_content, q_rope, d_out, k_content, k_rope, value, sums, gradients, requests, packed, scale,
-    CONTENT: gl.constexpr, ROPE: gl.constexpr, VALUE: gl.constexpr, MODS: gl.constexpr,
-    BY_KEY: gl.constexpr,
+    CONTENT: gl.constexpr, ROPE: gl.constexpr, VALUE: gl.constexpr, HEADS: gl.constexpr,
+    MODS: gl.constexpr, BY_KEY: gl.constexpr,
 ):  # fmt: skip
+    """A program takes `HEADS` query heads, one after another."""
+    WIDTHS: gl.constexpr = CONTENT, ROPE, VALUE
     slots = slot_count(requests, packed, 128, BY_KEY)
     slot, unit = find_job(gl.program_id(0), slots, packed.band, BY_KEY)
     walk = walk_in_slot(requests, packed, slot, threads(), 128, BY_KEY)
-    head = unit * packed.content_heads if BY_KEY else unit
+    head = unit * HEADS
     queries = (q_content, d_out, q_rope) if ROPE else (q_content, d_out)
     keys = (k_content, value, k_rope) if ROPE else (k_content, value)
     shared = Shared(
@@ -251,11 +264,11 @@ def ragged_backward(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_differentiate, (shared, sums, gradients, requests, packed, walk, head, scale,
-                              CONTENT, ROPE, VALUE, gl.constexpr(0), MODS, BY_KEY)),
-            (_differentiate, (shared, sums, gradients, requests, packed, walk, head, scale,
-                              CONTENT, ROPE, VALUE, gl.constexpr(1), MODS, BY_KEY)),
-            (_load, (shared, queries, keys, sums, requests, packed, walk, head, BY_KEY)),
+            (_differentiate, (shared, sums, gradients, requests, walk, head, scale,
+                              WIDTHS, HEADS, gl.constexpr(0), MODS, BY_KEY)),
+            (_differentiate, (shared, sums, gradients, requests, walk, head, scale,
+                              WIDTHS, HEADS, gl.constexpr(1), MODS, BY_KEY)),
+            (_load, (shared, queries, keys, sums, requests, packed, walk, head, HEADS, BY_KEY)),
         ],
         [4, 1],
         [240, 24],
@@ -286,9 +299,10 @@ def attend(launch: Launcher, target: Target, call: Backward) -> None:
 
     arguments = described(call.queries, "q_content", "q_rope", "d_out")
     arguments |= described(call.keys, "k_content", "k_rope", "value")
+    heads = 1, call.sharing
 
     def start(by_key: bool, programs: int, shared: dict[str, Any]) -> None:
-        options = {"num_warps": 4, "maxnreg": 168}
-        launch(Launch(ragged_backward, (programs, 1), arguments | shared, options))
+        given = arguments | shared | {"HEADS": heads[by_key]}
+        launch(Launch(ragged_backward, (programs, 1), given, {"num_warps": 4, "maxnreg": 168}))
 
-    launch_both(launch, call, lambda by_key: (128, call.sharing if by_key else 1), start)
+    launch_both(launch, call, lambda by_key: (128, heads[by_key]), start)

@@ -17,8 +17,8 @@ from funcmla.kernels.device.backward_work import (
     queries_of,
     slot_count,
     tile_counts,
-    tile_gradients,
     tile_start,
+    tile_weights,
     walk_in_slot,
 )
 from funcmla.kernels.device.mods import Rows
@@ -116,9 +116,8 @@ def _walk_tiles(
             tl.expand_dims(own_sums[0], QUERY_AXIS),
             tl.expand_dims(own_sums[1], QUERY_AXIS),
         )
-        weights, d_scores = tile_gradients(
-            requests, products, d_weights - delta, lse, rows, key, shown, scale, MODS
-        )
+        weights, sloped = tile_weights(requests, products, lse, rows, key, shown, scale, MODS)
+        d_scores = sloped * (d_weights - delta)
 
         if BY_KEY and keys[2] is None:
             d_scores *= scale
