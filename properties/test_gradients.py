@@ -40,7 +40,8 @@ def assert_gradients_equal_the_oracles(f, case, dtype, device, inputs=None, **op
         prefix = max(leaves.sequences, key=len)[: case.shared_prefix]
         sequences = [torch.cat([prefix[: len(s)], s[len(prefix) :]]) for s in leaves.sequences]
         state = state_of(Values(leaves.q, sequences, leaves.weights))
-        return torch.autograd.grad(loss(state), [x for x in tree_leaves(leaves) if x is not None])
+        inputs = [x for x in tree_leaves(leaves) if x is not None]
+        return torch.autograd.grad(loss(state), inputs, materialize_grads=True)
 
     values = case.values(dtype, device)
     exact = tree_map(lambda x: x if x is None else x.double(), values)
