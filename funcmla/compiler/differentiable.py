@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from funcmla.compiler import gradient_work, kernel_arguments
+from funcmla.compiler import gradient_work, kernel_arguments, layout_replays
 from funcmla.compiler.autograd_node import Transpose, with_gradient
 from funcmla.compiler.backends import Promises
 from funcmla.compiler.fallback import Fallback, or_in_pytorch
@@ -40,7 +40,7 @@ from funcmla.core.torch_modes import is_tracked
 from funcmla.core.varlen import without_keys
 from funcmla.core.weights import Weights
 from funcmla.kernels.arguments import Requests
-from funcmla.kernels.backward_call import Backward, seen_keys
+from funcmla.kernels.backward_call import Backward, in_cheapest_parts, seen_keys
 from funcmla.kernels.backward_tiles import backward_tiles
 
 WIDE = torch.float32
@@ -276,11 +276,11 @@ class DifferentiableKernels(KernelPrimitives):
                         part.zero_()
                 return
             if self.record is None:
-                self.dispatch(work, self.launch)
+                layout_replays.launch(self, work, in_cheapest_parts)
                 return
             what = f"the gradients of {tokens} tokens on {keys} keys"
             flops = 2 * work.width_multiplied * work.requests.heads * (pairs or keys)
-            launches = partial(self.dispatch, work, self.launch)
+            launches = partial(self.dispatch, in_cheapest_parts(work), self.launch)
             self.record("backward", what, flops, work.bytes_moved, launches)
 
         return Setting(run, requests, scoring.scale, mods.functions)

@@ -13,7 +13,7 @@ from funcmla.compiler import kernel_arguments
 from funcmla.core.page_gradients import GradientTotal
 from funcmla.core.state import State
 from funcmla.kernels.arguments import Requests
-from funcmla.kernels.backward_call import Backward, Listed, Parts, in_cheapest_parts
+from funcmla.kernels.backward_call import Backward, Listed, Parts
 from funcmla.kernels.generated import ModFunctions
 
 Gradients = tuple[Tensor | None, ...]
@@ -52,11 +52,8 @@ def of_packed_keys(
         shape = *keys.content.shape[:2], keys.rope.shape[2]
         d_keys = d_keys._replace(rope=keys.rope.new_empty(shape, dtype=torch.float32))
     run, requests, scale, mods = setting
-    parts: list[Any] = [queries, keys, d_queries, d_keys]
-    if keys.value is not None:
-        parts = [each and in_cheapest_parts(each) for each in parts]
-    inputs = parts[0], parts[1], key_start, requests, scale
-    run(Backward(*inputs, *state, given.lse, parts[2], parts[3], mods))
+    results = *state, given.lse.contiguous(), d_queries, d_keys
+    run(Backward(queries, keys, key_start, requests, scale, *results, mods))
     if d_keys is not None and shares_rope:
         d_keys = d_keys._replace(rope=d_keys.rope.sum(1, keepdim=True).to(keys.rope.dtype))
     found = *(d_queries or [None] * 2)[:2], *(d_keys or [None] * 3)
@@ -95,7 +92,7 @@ def of_selection(
             setting.scale,
             state.out[own],
             state.lse[own],
-            given.lse[own],
+            given.lse[own].contiguous(),
             Parts(d_content[own], d_rope[own], None) if any(needed[:2]) else None,
             None if d_rows is None else as_keys(d_rows),
             setting.mods,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcmla.compiler import dispatch, kernel_arguments, replays
+from funcmla.compiler import dispatch, kernel_arguments, layout_replays, replays
 from funcmla.compiler.backends import NO_PROMISES, Promises
 from funcmla.compiler.expansion import content_and_value, expanded
 from funcmla.compiler.fallback import Fallback, or_in_pytorch
@@ -376,7 +376,8 @@ class KernelPrimitives(Fallback):
         state = _destination(q.content, value, None, dtype, None)
         masking = mods.functions, mods.wants_stencil
         work = Prefill(*q, *keys, key_start, requests, scale, *state, None, *masking)
-        return State(*self.dispatch(work, self.launch))
+        layout_replays.launch(self, work)
+        return state
 
     def _leaves_to_pytorch(self, *states: State) -> bool:
         """Returns whether a merge is PyTorch's, as it is when autograd must transpose it."""

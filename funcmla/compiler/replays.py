@@ -35,7 +35,7 @@ T = TypeVar("T")
 _NEW, _SEEN = object(), object()
 
 
-def _replay_for(
+def replay_for(
     memo: dict[Hashable, Any],
     key: Hashable,
     at_once: bool,
@@ -81,7 +81,7 @@ def decode(
         mods is not NO_MODS and (mods.identity, call.batch.first_head),
         *map(replay.layout, captured),
     )
-    found = _replay_for(
+    found = replay_for(
         memo_of(call.batch), key, False, _prepare_decode, ops, scoring, mods, call, dtype
     )
     if found is None:
@@ -164,7 +164,7 @@ def prefill(
         *map(replay.layout, prefill_inputs(mods, call, carry, state)),
     )
     arguments = ops, scoring, mods, call, carry, state
-    return _replay_for(memo_of(call.batch), key, True, _prepare_prefill, *arguments)
+    return replay_for(memo_of(call.batch), key, True, _prepare_prefill, *arguments)
 
 
 def prefill_inputs(mods: Mods, call: Call, carry: State | None, state: State) -> list[Tensor]:
@@ -219,7 +219,7 @@ def norm_rope(ops: "KernelPrimitives", cache: Cache, batch: Batch, new: Projecte
     layouts = [None if x is None else replay.layout(x) for x in tensors]
     key = REPLAY, ops, new.constants, cache.format, *layouts
     if (
-        found := _replay_for(memo_of(batch), key, False, _prepare_norm_rope, ops, cache, batch, new)
+        found := replay_for(memo_of(batch), key, False, _prepare_norm_rope, ops, cache, batch, new)
     ) is None:
         return False
     return found.run(number, *[None if x is None else x.data_ptr() for x in tensors]) is not None
@@ -255,7 +255,7 @@ def cut_prefix(ops: "KernelPrimitives", batch: Batch, cut: Cut, numbers: Tensor)
 
     found = None
     if ops.gpu is not None:
-        found = _replay_for(memo_of(batch), (REPLAY, ops, cut), False, prepare, ops.gpu)
+        found = replay_for(memo_of(batch), (REPLAY, ops, cut), False, prepare, ops.gpu)
     if found is None or found.run(numbers.data_ptr()) is None:
         wrapper(ops.launch)
 
@@ -282,7 +282,7 @@ def merge(
         return replay.prepare(wrapper, [*first, *stack], [], ops.gpu)
 
     memo = _memo_for(ops, dtype, *map(replay.layout, parts))
-    found = _replay_for(memo, REPLAY, False, prepare)
+    found = replay_for(memo, REPLAY, False, prepare)
     return found and found.run(*map(Tensor.data_ptr, parts))
 
 

@@ -96,7 +96,10 @@ def is_intercepted() -> bool:
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Autocast would round scores and sums to 16 bits, whatever the arguments' dtype."""
-    if is_autocasting() and torch.amp.is_autocast_available(device.type):
+    # PyTorch 2.11's compiler cannot trace the second question.
+    if is_autocasting() and (
+        torch.compiler.is_compiling() or torch.amp.is_autocast_available(device.type)
+    ):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
 

@@ -6,6 +6,7 @@ A check runs on one backend and returns tensors, which must equal those from `ba
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -123,6 +124,21 @@ def mods(backend: str, device: torch.device) -> list[Tensor]:
     return comparable(fm.jit(routed, backend=backend)(*_inputs(case, device)))
 
 
+def backward(backend: str, device: torch.device) -> list[Tensor]:
+    """Expanded keys, then the same with mods, then the absorbed form over a selection."""
+    case, results = Case((70, 2), (200, 40), heads=2, page_size=64), []
+    q, cache, batch, weights = _inputs(case, device)
+    positions = torch.arange(72 * 20, dtype=torch.int32, device=device).view(72, 20) * 7 % 39
+    options: Any = {"mask_mod": fm.sliding_window(90), "score_mod": fm.soft_cap(3)}
+    for own, mods in ((batch, {}), (batch, options), (fm.select(batch, positions), {})):
+        leaves = [x.detach().requires_grad_() for x in (q, cache.pages)]
+        attend = fm.jit(fm.attention(case.scale, **mods), backend=backend)
+        with torch.enable_grad():
+            out, _ = attend(leaves[0], replace(cache, pages=leaves[1]), own, weights)
+        results += torch.autograd.grad(out, leaves, _normal(device, *out.shape))
+    return results
+
+
 def sparse(stored: Storage, backend: str, device: torch.device) -> list[Tensor]:
     """With few heads and with many, and on one rank's share of the keys."""
     results = []
@@ -189,6 +205,7 @@ def merge_and_sinks(backend: str, device: torch.device) -> list[Tensor]:
 
 # The slowest to compile come first, since they run side by side.
 CHECKS: dict[str, Check] = {
+    "backward": backward,
     "decode": partial(decode, BF16),
     "decode-e4m3fn": partial(decode, torch.float8_e4m3fn),
     "decode-e4m3fnuz": partial(decode, torch.float8_e4m3fnuz),

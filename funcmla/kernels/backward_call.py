@@ -37,20 +37,19 @@ class Listed(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """Unless the keys' value is None, all `Parts` have been through `in_cheapest_parts`."""
-
     queries: Parts
     keys: Parts
     key_start: Tensor
     requests: Requests
     scale: float
     out: Tensor
-    lse: Tensor
+    lse: Tensor  # contiguous, like its gradient
     d_lse: Tensor
     d_queries: Parts | None  # where the gradients go, if they are wanted; its `value` is None
     d_keys: Parts | None  # every part has the content's groups
     mods: ModFunctions = PLAIN_ATTENTION
     listed: Listed | None = None
+    empty: Callable[..., Tensor] = torch.empty  # a replay repeats only the allocations made with it
 
     @property
     def widths(self) -> tuple[int, int, int]:
@@ -76,7 +75,16 @@ class Backward(NamedTuple):
         return self.requests.heads // self.keys.content.shape[1]
 
 
-def in_cheapest_parts(parts: Parts) -> Parts:
+def in_cheapest_parts(call: Backward) -> Backward:
+    """Returns the call in the form that kernels take."""
+    if call.keys.value is None:
+        return call
+    queries, keys, d_queries, d_keys = call.queries, call.keys, call.d_queries, call.d_keys
+    gradients: Any = {"d_queries": d_queries and _cut(d_queries), "d_keys": d_keys and _cut(d_keys)}
+    return call._replace(queries=_cut(queries), keys=_cut(keys), **gradients)
+
+
+def _cut(parts: Parts) -> Parts:
     """Returns whole rows cut as `cheapest_split` says, and rows without content as all content."""
     content, rope, value = parts
     if not content.shape[2]:
@@ -112,7 +120,7 @@ def launch_both(
     content, rope, value = call.widths
     sharing = call.sharing, requests.heads // call.keys.rope.shape[1]
     shared = {
-        "sums": sum_rows(launch, call.out, d_out, call.lse, call.d_lse),
+        "sums": sum_rows(launch, call.out, d_out, call.lse, call.d_lse, call.empty),
         "scale": call.scale,
         "CONTENT": content,
         "ROPE": rope,
@@ -129,7 +137,7 @@ def launch_both(
         band = heads_in_l2(requests.heads // heads, walked_bytes)
         packed = _packed(call.key_start, keys, band, sharing)
         if call.mods.mask is not None and call.listed is None:
-            own = with_scanned_spans(launch, requests, packed, call.mods, count, by_key)
+            own = with_scanned_spans(launch, requests, packed, call.mods, count, call.empty, by_key)
         side = {"gradients": views(gradients), "requests": own, "packed": packed, "BY_KEY": by_key}
         start(
             by_key, (-(-rows // count) + requests.size) * (requests.heads // heads), shared | side
@@ -141,5 +149,7 @@ def seen_keys(
 ) -> Tensor:
     """Returns, for each packed key, whether any head of any query sees it."""
     seen = key_start.new_zeros(keys, dtype=torch.uint8)
-    with_scanned_spans(launch, requests, _packed(key_start, keys), mods, 128, seen=seen)
+    with_scanned_spans(
+        launch, requests, _packed(key_start, keys), mods, 128, torch.empty, seen=seen
+    )
     return seen.view(torch.bool)

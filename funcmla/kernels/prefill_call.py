@@ -135,13 +135,15 @@ def launch_parts(
     packed = _packed(call, Parts(1) if call.stencil else parts_for(work, rows, target.cores))
     parts, slots = packed.parts, -(-requests.tokens // rows) + requests.size
     if call.stencil:
-        requests = with_scanned_spans(launch, requests, packed, call.mods, rows)
+        requests = with_scanned_spans(launch, requests, packed, call.mods, rows, call.empty)
     elif call.mods.bounds is not None:
         surveyed = {"requests": requests, "packed": packed, "MODS": call.mods, "ROWS": rows}
         requests = with_spans(launch, survey_blocks, slots, surveyed, call.empty)
     if call.stencil:
         longest = call.most_keys or keys
-        requests = with_stencil(launch, requests, packed, call.mods, slots, rows, longest)
+        requests = with_stencil(
+            launch, requests, packed, call.mods, slots, rows, longest, call.empty
+        )
     results, blocks = _results(call, parts), slots * requests.heads
     inputs = {"requests": requests, "packed": packed, "scale": call.scale, "MODS": call.mods}
     merging = _merging(target, call, packed, results)

@@ -479,3 +479,35 @@ def test_a_batch_that_has_passed_mla_s_checks_is_checked_again_for_other_argumen
     for f, other in ((mla, wider), (fm.mla(0.1, max_keys=8, backend="triton"), cache)):
         with pytest.raises(ValueError, match="max_keys"):
             f(q, other, batch, weights)
+
+
+@pytest.mark.parametrize("with_mods", [False, True])
+def test_a_training_step_is_replayed_on_other_tensors(driver, monkeypatch, with_mods):
+    def step(ops, tensors, scale=0.1):
+        """Whether it was replayed, and its launches, with whatever the step allocated unnamed."""
+        monkeypatch.setattr(backends, "_for_device", lambda *_: ops)
+        driver.launched, driver.built = [], 0
+        d_out, *qkv = tensors
+        starts, options = torch.tensor([0, 3, 8]), {"max_query_len": 8, "causal": True}
+        if with_mods:
+            options["mask_mod"] = lambda request, head, q, k: starts[q % 3] == starts[k % 3]
+        out, _ = fm.varlen_attention(*qkv, starts, starts, scale=scale, **options)
+        torch.autograd.grad(out, qkv, d_out)
+        spans = [range(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors]
+
+        def named(value):
+            if isinstance(value, tuple):
+                return tuple(map(named, value))
+            address = type(value) is int and value > 2**35
+            return "other" if address and not any(value in span for span in spans) else value
+
+        return not driver.built, named(tuple(driver.launched))
+
+    def tensors():
+        shapes = [(8, 2, width) for width in (128, 192, 192, 128)]
+        return [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+
+    ops, first, other = driver.ops(), tensors(), tensors()
+    assert [step(ops, first)[0] for _ in range(2)] == [False, True]
+    assert step(ops, other) == (True, step(driver.ops(gpu=None), other)[1])
+    assert not step(ops, other, scale=0.2)[0]

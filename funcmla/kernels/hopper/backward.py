@@ -40,6 +40,7 @@ from funcmla.kernels.hopper.layouts import (
     each_column,
     each_row,
     keys_from,
+    pack,
     threads,
 )
 from funcmla.kernels.runtime.launch import Launch, Launcher
@@ -47,9 +48,6 @@ from funcmla.kernels.targets import Target
 from funcmla.kernels.tiles import padded
 
 STAGES = gl.constexpr(3)
-SKEW = gl.constexpr(0)
-OVERLAP = gl.constexpr(1)
-PINNED = gl.constexpr(2)
 
 
 class Shared(NamedTuple):
@@ -61,7 +59,6 @@ class Shared(NamedTuple):
     sums: Any  # for each stage, the walked queries' LSEs and then their deltas
     loaded: Any
     freed: Any
-    begun: Any
 
 
 @gluon.jit
@@ -142,6 +139,25 @@ def _start_products(held, walked, PARTS: gl.constexpr):
 
 
 @gluon.jit
+def _in_turn(held, walked, delta, CROWDED: gl.constexpr):
+    """Returns the products, and the weights' gradient less `delta`, for a program that holds keys.
+
+    Its sums leave only one tile's room in the registers that the matrix units can use. A score mod
+    leaves no other room either, so the first tile then waits in 16 bits, if those cannot overflow.
+    """
+    NARROW: gl.constexpr = CROWDED and walked[0].dtype == gl.bfloat16
+    d_weights = warpgroup_mma_wait(0, deps=[_start_products(held, walked, (1,))])
+    d_weights -= delta.load(each_column(accumulator(64)))[None, :]
+    # These waits keep the arithmetic out of the next product's time.
+    waiting = warpgroup_mma_wait(0, deps=[pack(d_weights, gl.bfloat16) if NARROW else d_weights])
+    products, waiting = warpgroup_mma_wait(0, deps=[_start_products(held, walked, (0, 2)), waiting])
+    if NARROW:
+        both = gl.join(waiting << 16, waiting & -65536).reshape([64, 64])
+        waiting = gl.convert_layout(both.to(gl.float32, bitcast=True), accumulator(64), True)
+    return products, waiting
+
+
+@gluon.jit
 def _step(
     shared, requests, walk, held, own_sums, head, totals, step, at, scale,
     GROUP: gl.constexpr, MODS: gl.constexpr, BY_KEY: gl.constexpr, MASKED: gl.constexpr,
@@ -153,22 +169,15 @@ def _step(
     own = (walk.first + GROUP * 64 + gl.arange(0, 64, each_row(layout)))[:, None]
     wait_for(shared.loaded, step)
     if BY_KEY:
-        # Products cannot use all of the registers, and those that they can hold only one tile
-        # beside the keys' gradients. The second wait keeps the subtraction ahead of the next.
-        d_weights = warpgroup_mma_wait(0, deps=[_start_products(held, walked, (1,))])
-        d_weights -= shared.sums.index(2 * stage + 1).load(each_column(layout))[None, :]
-        d_weights = warpgroup_mma_wait(0, deps=[d_weights])
-        products = _start_products(held, walked, (0, 2))
-        products, d_weights = warpgroup_mma_wait(0, deps=[products, d_weights])
+        delta = shared.sums.index(2 * stage + 1)
+        products, d_weights = _in_turn(held, walked, delta, MODS.score is not None)
         token, key = keys_from(at, products), own
         lse = shared.sums.index(2 * stage).load(each_column(layout))[None, :]
     else:
         products = _start_products(held, walked, (0, 2))
         d_weights = _start_products(held, walked, (1,))
-        products = warpgroup_mma_wait(OVERLAP, deps=[products])
+        products = warpgroup_mma_wait(1, deps=[products])
         token, key, lse = own, keys_from(at, products), own_sums[0]
-    if SKEW and GROUP == 0:
-        mbarrier.arrive(shared.begun.index(0))
     shown = in_sight(requests, walk, token, key, BY_KEY) if MASKED else None
     rows = queries_of(walk, token, head)
     weights, sloped = tile_weights(requests, products, lse, rows, key, shown, scale, MODS)
@@ -215,14 +224,9 @@ def _differentiate(
     wait_for(shared.held_loaded, GROUP)
     held = ()
     for i in gl.static_range(len(shared.held)):
-        if not BY_KEY and ((i == 0 and PINNED > 0) or (i == 2 and PINNED > 1 and MODS.score is None)):
-            held += (shared.held[i].index(GROUP).load(gl.DotOperandLayout(0, accumulator(64), 2)),)
-        else:
-            held += (shared.held[i].index(GROUP),)
+        held += (shared.held[i].index(GROUP),)
     totals = _zeros(shared.held[0].shape[2]), _zeros(shared.held[1].shape[2]), _zeros(64)
     counts, step = tile_counts(walk, 64), 0
-    if SKEW and GROUP == 1:
-        wait_for(shared.begun, 0, counts[0] > 0)
     for own in range(head, head + HEADS):
         for masked in gl.static_range(2):
             for n in range(counts[0] - counts[2] if masked else counts[2]):
@@ -259,7 +263,6 @@ def ragged_backward(
         gl.allocate_shared_memory(gl.float32, [2 * STAGES, 64], VECTOR),
         barriers(STAGES),
         barriers(STAGES, ARRIVALS=2),
-        barriers(1),
     )
     fence_async_shared()
     gl.warp_specialize(

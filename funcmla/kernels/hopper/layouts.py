@@ -59,3 +59,13 @@ def hide_from(scores, limit):
     # is against a constant, and the columns take no registers.
     reach = limit[:, None] - (key & 6)[None, :]
     return gl.where((key & -7)[None, :] < reach, scores, -float("inf"))
+
+
+@gluon.jit
+def pack(weights, dtype: gl.constexpr):
+    """Packs two weights into each 32 bits. Kept singly, they would be repacked at each step."""
+    low, high = gl.split(weights.reshape([64, weights.shape[1] // 2, 2]))
+    convert: gl.constexpr = (
+        "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    )
+    return gl.inline_asm_elementwise(convert, "=r,r,r", [low, high], gl.int32, True, 1)

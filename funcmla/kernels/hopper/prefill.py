@@ -36,7 +36,14 @@ from funcmla.kernels.device.requests import visible_keys
 from funcmla.kernels.hopper.barriers import signal, wait_for
 from funcmla.kernels.hopper.copies import prefetch_integers, store_sums
 from funcmla.kernels.hopper.descriptors import describable, describe
-from funcmla.kernels.hopper.layouts import accumulator, each_column, each_row, hide_from, keys_from
+from funcmla.kernels.hopper.layouts import (
+    accumulator,
+    each_column,
+    each_row,
+    hide_from,
+    keys_from,
+    pack,
+)
 from funcmla.kernels.hopper.prefill_loader import (
     STAGES,
     allocate,
@@ -92,16 +99,6 @@ def _start_scores(shared, queries, step):
 
 
 @gluon.jit
-def _pack(weights, dtype: gl.constexpr):
-    """Packs two weights into each 32 bits. Kept singly, they would be repacked at each step."""
-    low, high = gl.split(weights.reshape([64, weights.shape[1] // 2, 2]))
-    convert: gl.constexpr = (
-        "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    )
-    return gl.inline_asm_elementwise(convert, "=r,r,r", [low, high], gl.int32, True, 1)
-
-
-@gluon.jit
 def _as_operand(pairs, sums, dtype: gl.constexpr):
     halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16))
     weights = halves.reshape([64, 2 * pairs.shape[1]]).to(dtype, bitcast=True)
@@ -149,7 +146,7 @@ def _step(shared, requests, queries, rows, state, step, stop, scale, limit, MODS
     new_weights, shrink, top, total = weigh(scores, scale, top, total, MODS)
     sums, weights, new_weights = warpgroup_mma_wait(0, deps=[summing, weights, new_weights])
     signal(shared.values_freed, step - 1)
-    pairs = _pack(new_weights, shared.value_tiles.dtype)
+    pairs = pack(new_weights, shared.value_tiles.dtype)
     return top, total, sums * _per_row(shrink, sums)[:, None], pairs
 
 
@@ -183,7 +180,7 @@ def _attend_block(
     top, total = no_keys(scale, accumulator(KEYS), MODS)
     weights, _, top, total = weigh(hide_from(scores, limit), scale, top, total, MODS)
     sums = gl.zeros([64, COLUMNS], gl.float32, accumulator(COLUMNS))
-    state = top, total, sums, _pack(weights, shared.value_tiles.dtype)
+    state = top, total, sums, pack(weights, shared.value_tiles.dtype)
     first_clear, past_clear = clear_tiles(block, KEYS, MODS)
     unmasked = gl.maximum(stop - past_clear, first + 1)
     for step in range(first + 1, unmasked):

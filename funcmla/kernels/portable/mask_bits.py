@@ -4,9 +4,12 @@ A mask that looks up each key would otherwise take several times as long as the 
 are `Requests.stencil`. They include the causal mask, and number keys as a `Block` does.
 """
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from funcmla.kernels.arguments import Requests
 from funcmla.kernels.device.mods import mask_of, prefill_rows
@@ -54,6 +57,7 @@ def with_stencil(
     slots: int,
     rows: int,
     longest: int,
+    empty: Callable[..., Tensor],
 ) -> Requests:
     """Returns `requests` with a stencil, or unchanged if the stencil would be too large.
 
@@ -64,7 +68,7 @@ def with_stencil(
     shape = requests.tokens + rows, runs * KEYS.value // 32
     if 4 * shape[0] * shape[1] > MOST_MASK_BYTES:
         return requests
-    bits = requests.query_start.new_empty(shape, dtype=torch.int32)
+    bits = empty(*shape, dtype=torch.int32, device=requests.query_start.device)
     requests = requests._replace(stencil=(bits, shape[1]))
     # With one warp, a thread holds several keys of each row and shares their arithmetic. With more
     # rows than this, too few warps fit a core to hide the loads.

@@ -4,6 +4,9 @@ The result is `Requests.spans`, for blocks of queries or of keys. Unlike `mask_r
 the mask wherever the bounds leave a doubt, so it also sees through a lookup of documents.
 """
 
+from collections.abc import Callable
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -103,6 +106,7 @@ def with_scanned_spans(
     packed: Packed,
     mods: ModFunctions,
     held: int,
+    empty: Callable[..., Tensor],
     by_key: bool = False,
     seen: Tensor | None = None,
 ) -> Requests:
@@ -111,7 +115,7 @@ def with_scanned_spans(
     `seen` is bytes, and receives 1 for each packed key that any query sees.
     """
     slots = -(-(packed.keys if by_key else requests.tokens) // held) + requests.size
-    spans = requests.query_start.new_empty((slots, 4))
+    spans = empty(slots, 4, dtype=torch.int32, device=requests.query_start.device)
     interpreted = triton.knobs.runtime.interpret and not spans.is_meta
     arguments = {
         "spans": spans,

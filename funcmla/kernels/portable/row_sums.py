@@ -1,5 +1,7 @@
 """The two numbers for each query that the backward pass needs, laid out by head."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -28,19 +30,29 @@ def row_sums(
     tl.store(at + 1, tl.where(empty, 0.0, delta), live)
 
 
-def sum_rows(launch: Launcher, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: Tensor) -> Tensor:
+def sum_rows(
+    launch: Launcher,
+    out: Tensor,
+    d_out: Tensor,
+    lse: Tensor,
+    d_lse: Tensor,
+    empty: Callable[..., Tensor],
+) -> Tensor:
     """Returns `[heads, tokens, 2]`: the LSE, and `delta`, which is `out · d_out - d_lse`.
 
     An empty row gets +inf and 0, so that its weights are 0 whatever its `d_lse` holds.
     """
     tokens, heads, value = out.shape
-    sums, rows = lse.new_empty((heads, tokens, 2), dtype=torch.float32), -(-4096 // padded(value))
+    sums, rows = (
+        empty(heads, tokens, 2, dtype=torch.float32, device=out.device),
+        max(4096 // padded(value), 1),
+    )
     arguments = {
         "sums": sums,
         "out": view(out),
         "d_out": view(d_out),
-        "lse": lse.contiguous(),
-        "d_lse": d_lse.contiguous(),
+        "lse": lse,
+        "d_lse": d_lse,
         "tokens": tokens,
         "heads": heads,
         "VALUE": value,
