@@ -93,8 +93,8 @@ def jit(
     """Equals `f`, but runs as kernels, as do the calls to funcmla inside a function of your own.
 
     `backend` is "torch", "triton" (portable kernels), "hopper" (Gluon kernels where they win) or
-    "auto": the fastest that applies, and "torch" when gradients are required. A named backend
-    runs or raises.
+    "auto": the fastest that applies, and "torch" under `torch.func`. A named backend runs or
+    raises. The kernels have gradients.
 
     With `invariant=True`, the bits of a token's result depend only on its query, its visible keys
     and the weights, whatever the batch and its cuts into steps. `f` must then be `attention`, under

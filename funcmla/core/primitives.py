@@ -56,8 +56,8 @@ class Primitives:
             if is_device_function(mod := getattr(scoring, name)):
                 raise ValueError(
                     f"{name} {name_of(mod)} is a @triton.jit function, which only kernels can run, "
-                    "and this call runs in PyTorch; use jit or mla on a GPU, without gradients or "
-                    "float64, or write the mod in PyTorch"
+                    "and this call runs in PyTorch; use jit or mla on a GPU, without float64, "
+                    "torch.func or a gradient through a score mod, or write the mod in PyTorch"
                 )
         if scoring.has_mods and (call.batch.shard.world > 1 or call.batch.first_head):
             try_extremes(scoring, call)

@@ -205,8 +205,8 @@ def merge_and_sinks(backend: str, device: torch.device) -> list[Tensor]:
 
 # The slowest to compile come first, since they run side by side.
 CHECKS: dict[str, Check] = {
-    "backward": backward,
     "decode": partial(decode, BF16),
+    "backward": backward,
     "decode-e4m3fn": partial(decode, torch.float8_e4m3fn),
     "decode-e4m3fnuz": partial(decode, torch.float8_e4m3fnuz),
     "decode-packed": partial(decode, PACKED),

@@ -159,6 +159,7 @@ def test_each_kind_of_problem_has_the_right_answer(kind, device):
         "model",
         "sparse_model",
         "finetune",
+        "training",
         "engine.__main__",
     ],
 )

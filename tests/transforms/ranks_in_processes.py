@@ -1,9 +1,11 @@
 """One rank of a real process group on loopback, which test_dcp.py starts with `python -m`."""
 
+import importlib.util
 import os
 import sys
 import time
 from datetime import timedelta
+from itertools import product
 
 import torch
 import torch.distributed as dist
@@ -40,10 +42,13 @@ def check_against_one_rank(group, rank, world, device):
 def check_gradients(group, world, device):
     """Both moves, a fold that recomputes, and ranks without a key of the first request."""
     case = Case((1, 1, 0, 70), (1, 90, 0, 100), 2 * world, Widths(32, 16, 16, 16), page_size=16)
-    for heads in ("replicated", "sharded"):
+    backends = ["torch", "triton"] if importlib.util.find_spec("triton") else ["torch"]
+    for heads, backend in product(("replicated", "sharded"), backends):
 
-        def build(group, heads=heads, **mods):
-            return fm.mla(case.scale, max_keys=64, group=group, heads=heads, **mods)
+        def build(group, heads=heads, backend=backend, **mods):
+            return fm.mla(
+                case.scale, max_keys=64, group=group, heads=heads, backend=backend, **mods
+            )
 
         assert_has_the_oracles_gradients(group, case, build, heads, torch.float32, device)
 

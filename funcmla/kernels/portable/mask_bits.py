@@ -72,7 +72,7 @@ def with_stencil(
     requests = requests._replace(stencil=(bits, shape[1]))
     # With one warp, a thread holds several keys of each row and shares their arithmetic. With more
     # rows than this, too few warps fit a core to hide the loads.
-    strip = rows if triton.knobs.runtime.interpret and not bits.is_meta else 4
+    strip = rows if triton.knobs.runtime.interpret and not requests.query_start.is_meta else 4
     across = slots * rows // strip
     grid = across, min(runs, max(ENOUGH_PROGRAMS // across, 1))
     arguments = {"requests": requests, "packed": packed, "MODS": mods, "ROWS": rows, "STRIP": strip}

@@ -116,7 +116,7 @@ def with_scanned_spans(
     """
     slots = -(-(packed.keys if by_key else requests.tokens) // held) + requests.size
     spans = empty(slots, 4, dtype=torch.int32, device=requests.query_start.device)
-    interpreted = triton.knobs.runtime.interpret and not spans.is_meta
+    interpreted = triton.knobs.runtime.interpret and not requests.query_start.is_meta
     arguments = {
         "spans": spans,
         "seen": seen,
