@@ -17,7 +17,7 @@ from funcmla.compiler.autograd_node import Transpose, with_gradient
 from funcmla.compiler.backends import Promises
 from funcmla.compiler.fallback import Fallback, or_in_pytorch
 from funcmla.compiler.gradient_work import Setting
-from funcmla.compiler.invariance import in_pytorch
+from funcmla.compiler.invariance import GRADIENTS
 from funcmla.compiler.kernel_primitives import KernelPrimitives
 from funcmla.compiler.mods.binding import NO_MODS, Mods, bind
 from funcmla.core import ragged, selection
@@ -59,7 +59,6 @@ def _or_in_pytorch(name: str) -> Callable[..., Any]:
 class DifferentiableKernels(KernelPrimitives):
     """A fold first runs its tasks without gradients, so each step looks at its own tensors."""
 
-    reason = "gradients are required"
     record: Callable[..., Any] | None = None  # `lower`'s, for the steps that no primitive names
     gather = _or_in_pytorch("gather")
     write_slots = _or_in_pytorch("write_slots")
@@ -67,7 +66,7 @@ class DifferentiableKernels(KernelPrimitives):
 
     def keeping(self, promises: Promises) -> KernelPrimitives:
         if promises.invariant:
-            raise in_pytorch(self.reason)
+            raise ValueError(GRADIENTS)
         return self
 
     def _obstacle(self, scoring: Scoring, call: Call) -> str | None:

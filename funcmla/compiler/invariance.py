@@ -27,6 +27,10 @@ EXPANSION = (
     "invariant=True cannot hold for expansion, which attention does when it is given weights, "
     f"as its products depend on the number of keys; {_ABSORBED}"
 )
+GRADIENTS = (
+    "invariant=True cannot hold where gradients are required, as the projections are then "
+    "PyTorch's, which picks its products by the batch's shapes; call it without gradients"
+)
 
 
 def check_invariant(f: Expression, backend: str) -> None:

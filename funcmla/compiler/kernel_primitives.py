@@ -279,7 +279,7 @@ class KernelPrimitives(Fallback):
         requests = kernel_arguments.requests(call.batch, call.out_shape[1], scoring.causal)
         queries = mods.added_to(requests, call.batch), scoring.scale
         carried = None if carry is None else carry.out
-        masking = mods.functions, mods.wants_stencil
+        masking = mods.functions, mods.wants_stencil, mods.wants_scan
         most_keys = kernel_arguments.most_keys(call.cache, call.batch)
         return Prefill(*call.q, *keys, starts, *queries, *state, carried, *masking, most_keys)
 
@@ -374,7 +374,7 @@ class KernelPrimitives(Fallback):
         if not (requests.tokens and count):
             return empty_state((requests.tokens, requests.heads, value), dtype, q.content.device)
         state = _destination(q.content, value, None, dtype, None)
-        masking = mods.functions, mods.wants_stencil
+        masking = mods.functions, mods.wants_stencil, mods.wants_scan
         work = Prefill(*q, *keys, key_start, requests, scale, *state, None, *masking)
         layout_replays.launch(self, work)
         return state

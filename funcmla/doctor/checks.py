@@ -119,9 +119,12 @@ def mods(backend: str, device: torch.device) -> list[Tensor]:
         shown: Tensor = window(request, head, q, k) & (document[q] == document[k])
         return shown
 
-    attend = fm.attention(case.scale, mask_mod=mask, score_mod=fm.soft_cap(3))
-    routed = fm.route(fm.absorb(attend), attend, rule=lambda new, _: new == 1)
-    return comparable(fm.jit(routed, backend=backend)(*_inputs(case, device)))
+    results = []
+    for mask_mod in (mask, window):
+        attend = fm.attention(case.scale, mask_mod=mask_mod, score_mod=fm.soft_cap(3))
+        routed = fm.route(fm.absorb(attend), attend, rule=lambda new, _: new == 1)
+        results += comparable(fm.jit(routed, backend=backend)(*_inputs(case, device)))
+    return results
 
 
 def backward(backend: str, device: torch.device) -> list[Tensor]:

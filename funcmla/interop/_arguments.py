@@ -27,8 +27,8 @@ def invariant_kernels(*tensors: Tensor | None) -> Chosen:
     """Returns the interpreter for `enable_batch_invariant`, which PyTorch cannot be."""
     ops = inherit("auto", *tensors)
     assert isinstance(ops, Chosen)
-    if isinstance(ops, InTorch) or is_tracked(*tensors):
-        reason = ops.reason if isinstance(ops, InTorch) else "gradients are required"
+    reason = ops.reason if isinstance(ops, InTorch) else None
+    if reason := "gradients are required" if is_tracked(*tensors) else reason:
         raise UnsupportedOptionError(
             f"enable_batch_invariant is not supported where {reason}, as steps then run in "
             "PyTorch, whose bits depend on the batch; call it on a GPU, under torch.no_grad() and "

@@ -45,19 +45,22 @@ def _fitted(target: Target, tile: Tile, held: int, walked: int, sums: int) -> Ti
     while tile.rows > 16 and tile.rows * sums > MOST_SUMS * tile.warps:
         tile = tile._replace(rows=tile.rows // 2)
     for field, least in (("stages", 2), ("keys", 32), ("rows", 64), ("keys", 16), ("rows", 16)):
-        while _shared_bytes(tile, held, walked) > target.shared_bytes:
+        while _shared_bytes(target, tile, held, walked) > target.shared_bytes:
             if (size := getattr(tile, field)) <= least:
                 break
             tile = tile._replace(**{field: size - 1 if field == "stages" else size // 2})
-    if _shared_bytes(tile, held, walked) > target.shared_bytes:
+    if _shared_bytes(target, tile, held, walked) > target.shared_bytes:
         tile = tile._replace(stages=1)
     if tile.rows == 64 and tile.warps == 8 and target.capability:
         # Four warps take 64 rows, and four more would only repeat their scores.
         tile = tile._replace(warps=4) if 16 * sums <= MOST_SUMS else tile._replace(rows=32)
-    return tile if _shared_bytes(tile, held, walked) <= target.shared_bytes else None
+    return tile if _shared_bytes(target, tile, held, walked) <= target.shared_bytes else None
 
 
-def _shared_bytes(tile: Tile, held: int, walked: int) -> int:
+def _shared_bytes(target: Target, tile: Tile, held: int, walked: int) -> int:
     # Warps that split the columns exchange the scores.
     exchanged = 4 * tile.rows * tile.keys if tile.rows < 16 * tile.warps else 0
-    return tile.rows * held + tile.stages * tile.keys * (walked + 8) + exchanged
+    # NVIDIA's older matrix instructions hold one stage in registers.
+    older = target.capability and (target.capability < 90 or tile.rows < 64)
+    buffers = max(tile.stages - 1, 1) if older else tile.stages
+    return tile.rows * held + buffers * tile.keys * (walked + 8) + exchanged

@@ -41,6 +41,7 @@ class Prefill(NamedTuple):
     carry: Tensor | None  # the contiguous float32 `out` of a state to merge in, which `lse` holds
     mods: ModFunctions = PLAIN_ATTENTION
     stencil: bool = False  # whether the mask is to be evaluated ahead
+    scan: bool = False  # whether each block's range of keys is found from the mask's values
     most_keys: int = 0  # of one request, or 0 if only the device knows
     empty: Callable[..., Tensor] = torch.empty  # a replay repeats only the allocations made with it
 
@@ -134,7 +135,7 @@ def launch_parts(
     # A stencil numbers a block's keys from its first, which a part would not.
     packed = _packed(call, Parts(1) if call.stencil else parts_for(work, rows, target.cores))
     parts, slots = packed.parts, -(-requests.tokens // rows) + requests.size
-    if call.stencil:
+    if call.scan:
         requests = with_scanned_spans(launch, requests, packed, call.mods, rows, call.empty)
     elif call.mods.bounds is not None:
         surveyed = {"requests": requests, "packed": packed, "MODS": call.mods, "ROWS": rows}

@@ -118,11 +118,12 @@ def test_each_inner_call_chooses_for_its_own_tensors(device):
     def scaled(f):
         return lambda q, *rest: f(q * factor, *rest)
 
-    with pytest.raises(ValueError, match="gradients are required"):
-        fm.jit(scaled(ATTEND), backend="triton")(*inputs)
+    with pytest.raises(ValueError, match="do not take float64"):
+        fm.jit(lambda *_: ATTEND(*CASE.inputs(torch.float64, device)), backend="triton")(*inputs)
     (exact,) = torch.autograd.grad(scaled(ATTEND)(*inputs).lse.sum(), factor)
     in_torch = scaled(fm.jit(ATTEND, backend="torch"))
-    for f in (fm.jit(scaled(ATTEND)), fm.jit(in_torch, backend="triton")):
+    on_kernels = (fm.jit(g, backend="triton") for g in (scaled(ATTEND), in_torch))
+    for f in (fm.jit(scaled(ATTEND)), *on_kernels):
         torch.testing.assert_close(torch.autograd.grad(f(*inputs).lse.sum(), factor)[0], exact)
 
 

@@ -68,7 +68,7 @@ def test_auto_does_not_fall_back_to_pytorch(device):
     with pytest.raises(ValueError, match=r"the tensors are on cpu.*TRITON_INTERPRET=1"):
         f(*SMALL.inputs())
     with pytest.raises(ValueError, match=r"gradients are required.*without gradients"):
-        f(q.requires_grad_(), *rest)
+        fm.mla(0.1, invariant=True, backend="triton")(q.requires_grad_(), *rest)
     with pytest.raises(ValueError, match=r"cannot hold in PyTorch.*do not take float64"):
         f(*SMALL.inputs(torch.float64, device))
 

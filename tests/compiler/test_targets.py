@@ -285,3 +285,14 @@ def test_mods_that_ignore_the_scores_fit_an_rtx_card(selected):
         )
     cost = fm.mla(0.1, **mods).lower(meta(1, 16, 576), cache, batch).compile("sm_89").kernels[0]
     assert cost.matrix_instructions and cost.shared_bytes <= TARGETS["sm_89"].shared_bytes
+
+
+@pytest.mark.parametrize("absorbed", [False, thorough(True)])
+@pytest.mark.parametrize("name", [x if x in ("gfx942", "sm_90") else thorough(x) for x in TARGETS])
+def test_the_backward_kernels_fit_and_use_the_matrix_units(name, absorbed):
+    (q, cache, *rest), attend = mixed_batch(), fm.attention(0.1)
+    f = fm.jit(fm.absorb(attend) if absorbed else attend)
+    q.requires_grad_(), cache.pages.requires_grad_()
+    costs = f.lower(q, cache, *rest).compile(name).kernels
+    backward = [cost for cost in costs if "backward" in cost.kernel]
+    assert len(backward) == 2 and all(cost.matrix_instructions for cost in backward)

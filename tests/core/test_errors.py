@@ -95,8 +95,8 @@ REFUSED = [
     (ValueError, 'backend="hopper"', lambda: call(f=fm.mla(1, backend="hopper"))),
     (
         ValueError,
-        "gradients are required",
-        lambda: call(Q.clone().requires_grad_(), f=fm.mla(1, backend="triton")),
+        "torch.func or forward-mode",
+        lambda: torch.vmap(lambda q: call(q, f=fm.mla(1, backend="triton")))(Q[None]),
     ),
     (ValueError, "scale must be positive", lambda: fm.attention(float("nan"))),
     (TypeError, "f must be an attention function", lambda: fm.absorb(0.1)),

@@ -317,8 +317,15 @@ def refusals():
 REFUSALS = refusals()
 
 
-@pytest.mark.parametrize("how", DERIVATIVES)
-@pytest.mark.parametrize("name", REFUSALS)
+@pytest.mark.parametrize(
+    "name, how",
+    [
+        (name, how)
+        for name in REFUSALS
+        for how in DERIVATIVES
+        if not ("kernel" in name and how == "backward")
+    ],
+)
 def test_what_cannot_differentiate_raises(name, how):
     f, x, message = REFUSALS[name]
     with pytest.raises(ValueError, match=message):

@@ -498,7 +498,7 @@ def test_a_training_step_is_replayed_on_other_tensors(driver, monkeypatch, with_
         def named(value):
             if isinstance(value, tuple):
                 return tuple(map(named, value))
-            address = type(value) is int and value > 2**35
+            address = type(value) is int and value > 2**20
             return "other" if address and not any(value in span for span in spans) else value
 
         return not driver.built, named(tuple(driver.launched))

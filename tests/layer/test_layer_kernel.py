@@ -142,7 +142,9 @@ def test_decode_is_eight_steps_and_one_variant_of_the_kernel(monkeypatch, kind):
 def test_without_the_kernel_it_warns_and_runs_in_pytorch(broken):  # noqa: F811
     params = make_params()
     hidden, cache, batch = prompts(params)
-    expected, stored = fm.mla_layer(params, hidden.clone().requires_grad_(), cache, batch)
+    in_torch = fm.mla(params.config.scale, backend="torch")
+    tracked = hidden.clone().requires_grad_()
+    expected, stored = fm.mla_layer(params, tracked, cache, batch, attend=in_torch)
     with pytest.warns(RuntimeWarning, match=KERNEL):
         out, _ = fm.mla_layer(params, hidden, cache, batch, donate=True)
     assert_close(out, expected.detach())

@@ -63,6 +63,17 @@ class Mods(NamedTuple):
         loads = (node for node in in_order(graph, set()) if node.op == "load")
         return self.functions.bounds is None or any("k_pos" in inputs_of(load) for load in loads)
 
+    @property
+    def wants_scan(self) -> bool:
+        """Returns whether prefill should find its ranges from the mask's values.
+
+        With a lookup for each pair, as in a tree, that takes longer than it usually saves.
+        """
+        if (graph := self.mask_graph) is None or not self.wants_stencil:
+            return False
+        loads = (node for node in in_order(graph, set()) if node.op == "load")
+        return not any({"q_pos", "k_pos"} <= inputs_of(load) for load in loads)
+
     def added_to(self, requests: Requests, batch: Batch) -> Requests:
         if self is NO_MODS:
             return requests
