@@ -14,7 +14,7 @@ from funcmla.core.torch_modes import is_last_backward
 from funcmla.kernels.runtime.launch import CompileError
 
 
-class Transpose(NamedTuple):
+class Rule(NamedTuple):
     """It holds no large tensor, or activation checkpointing could not free that."""
 
     kernels: Callable[..., Gradients]  # see `gradient_work`
@@ -22,7 +22,7 @@ class Transpose(NamedTuple):
     may_fall_back: bool
 
 
-def with_gradient(rule: Transpose, state: State, dtype: torch.dtype, *inputs: Tensor) -> State:
+def with_gradient(rule: Rule, state: State, dtype: torch.dtype, *inputs: Tensor) -> State:
     """Returns a state that has been computed already, as autograd's function of the `inputs`.
 
     Its `out` should be float32: where one key dominates, a gradient is a small difference from it.
@@ -32,7 +32,7 @@ def with_gradient(rule: Transpose, state: State, dtype: torch.dtype, *inputs: Te
 
 class _Attended(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rule: Transpose, state: State, dtype: torch.dtype, *x: Tensor) -> Any:
+    def forward(ctx: Any, rule: Rule, state: State, dtype: torch.dtype, *x: Tensor) -> Any:
         ctx.rule = rule
         ctx.save_for_backward(*state, *x)
         # Copies, so that the caller may change them in place.

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from funcmla.compiler import gradient_work, kernel_arguments, layout_replays
-from funcmla.compiler.autograd_node import Transpose, with_gradient
+from funcmla.compiler.autograd_node import Rule, with_gradient
 from funcmla.compiler.backends import Promises
 from funcmla.compiler.fallback import Fallback, or_in_pytorch
 from funcmla.compiler.gradient_work import Setting
@@ -34,6 +34,7 @@ from funcmla.core.scoring import (
     frozen,
     is_device_function,
     name_of,
+    recorded,
 )
 from funcmla.core.state import State
 from funcmla.core.torch_modes import is_tracked
@@ -89,6 +90,9 @@ class DifferentiableKernels(KernelPrimitives):
             if self.backend != "auto":
                 raise
             return str(error).partition(";")[0]
+        if recorded(scoring, call.device, call.dtype) is None:
+            # A kernel would ignore its `no_grad` block, or its `autograd.Function`'s `backward`.
+            return "a mod changes the grad mode, or does something else that cannot be repeated"
         return mods.obstacle or mods
 
     def _too_wide(self, widths: tuple[int, int, int], dtype: torch.dtype, tied: bool) -> str | None:
@@ -131,7 +135,7 @@ class DifferentiableKernels(KernelPrimitives):
         # A replay would skip `without_unseen`.
         replayable = not (scoring.has_mods or is_tracked(*call.tensors()))
         attend = KernelPrimitives if replayable else Primitives
-        return attend.attend_expanded(self, scoring, call, carry, dtype)
+        return attend.attend_expanded(self, _frozen(scoring, call), call, carry, dtype)
 
     def attend(
         self,
@@ -152,7 +156,7 @@ class DifferentiableKernels(KernelPrimitives):
         return self.finish(state, carry, dtype)
 
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
-        if self._declines(self._obstacle(scoring, call)):
+        if self._declines(self._obstacle(scoring := _frozen(scoring, call), call)):
             return Primitives.attend_latent(self, scoring, call, dtype)
         if scoring.mask_mod is None and not is_tracked(*call.tensors()):
             return super().attend_latent(scoring, call, dtype)
@@ -175,7 +179,7 @@ class DifferentiableKernels(KernelPrimitives):
         state: State,
         dtype: torch.dtype,
     ) -> State:
-        scoring = frozen(scoring, call.device, call.dtype) or scoring
+        scoring = _frozen(scoring, call)
         # An engine rewrites a `device_batch`'s tensors for its next step.
         batch = (
             call.batch if on_host(call.batch) else tree_map_only(Tensor, torch.clone, call.batch)
@@ -191,34 +195,35 @@ class DifferentiableKernels(KernelPrimitives):
         pairs = scored_pairs(call.cache, call.batch, scoring.causal) if self.record else 0
         setting = self._setting(scoring, mods, requests, pairs)
         kernels = partial(gradient_work.of_packed_keys, setting, found.key_start)
-        return with_gradient(
-            Transpose(kernels, definition, self.backend == "auto"), state, dtype, *call.q, *keys
-        )
+        return with_gradient(self._rule(scoring, kernels, definition), state, dtype, *call.q, *keys)
 
     @or_in_pytorch
     def attend_varlen(
-        self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
+        self,
+        scoring: Scoring,
+        q: Query,
+        keys: Keys,
+        query_start: Tensor,
+        key_start: Tensor,
+        dtype: torch.dtype,
+        known: State | None = None,
     ) -> State:
-        return self.varlen_from(None, scoring, q, keys, query_start, key_start)
-
-    def varlen_from(
-        self, known: State | None, scoring: Scoring, q: Query, keys: Keys, *given: Tensor
-    ) -> State:
-        """Returns what `attend_varlen` does. A `known` result is only given its gradient."""
-        starts, dtype = torch.stack(given).unbind(), q.content.dtype  # copies, to outlast any write
+        """A `known` result is only given its gradient."""
+        copies = torch.stack([query_start, key_start])  # the caller may overwrite its own
+        starts, narrow = (copies[0], copies[1]), q.content.dtype
         tokens, heads, _ = q.content.shape
         requests = kernel_arguments.varlen_requests(starts[0], tokens, heads, scoring.causal)
-        mods, obstacle = NO_MODS, self.obstacle(keys.widths, dtype)
+        mods, obstacle = NO_MODS, self.obstacle(keys.widths, narrow)
         if scoring.has_mods and requests.size:
             call = without_keys(q, starts[0])
-            scoring = frozen(scoring, call.device, dtype) or scoring
+            scoring = _frozen(scoring, call)
             if isinstance(bound := self._bound(scoring, call), str):
                 obstacle = bound
             else:
                 mods, requests = bound, kernel_arguments.with_positions(requests, starts[1])
                 requests = mods.added_to(requests, call.batch)
-        if self._declines(obstacle or self._too_wide(keys.widths, dtype, False)):
-            return Primitives.attend_varlen(self, scoring, q, keys, *starts)
+        if self._declines(obstacle or self._too_wide(keys.widths, narrow, False)):
+            return Primitives.attend_varlen(self, scoring, q, keys, *starts, dtype)
         with torch.no_grad():
             forward = scoring.scale, mods, q, keys, requests, starts[1], WIDE
             state = known or self.attend_packed(*forward)
@@ -228,9 +233,7 @@ class DifferentiableKernels(KernelPrimitives):
 
         setting = self._setting(scoring, mods, requests, tokens * keys.value.shape[0])
         kernels = partial(gradient_work.of_packed_keys, setting, starts[1])
-        return with_gradient(
-            Transpose(kernels, definition, self.backend == "auto"), state, dtype, *q, *keys
-        )
+        return with_gradient(self._rule(scoring, kernels, definition), state, dtype, *q, *keys)
 
     def attend_selected(
         self, scoring: Scoring, call: Call, dtype: torch.dtype, peaks: Tensor | None = None
@@ -238,11 +241,10 @@ class DifferentiableKernels(KernelPrimitives):
         cache, batch, lists = call.cache, call.batch, call.batch.selected
         assert lists is not None
         idle = not (lists.numel() and request_window(batch) and key_count(cache, batch))
-        if self._declines(self._obstacle(scoring, call)) or idle:
+        if self._declines(self._obstacle(scoring := _frozen(scoring, call), call)) or idle:
             return Primitives.attend_selected(self, scoring, call, dtype, peaks)
         if not is_tracked(*call.tensors()):
             return super().attend_selected(scoring, call, dtype, peaks)
-        scoring = frozen(scoring, call.device, call.dtype) or scoring
         with torch.no_grad():
             state = super().attend_selected(scoring, call, WIDE, peaks)
         request, q_pos = locate(batch)
@@ -256,13 +258,18 @@ class DifferentiableKernels(KernelPrimitives):
         numbers = [x.int().contiguous() for x in (index, *listed)]
         kernels = partial(gradient_work.of_selection, setting)
         return with_gradient(
-            Transpose(kernels, definition, self.backend == "auto"),
+            self._rule(scoring, kernels, definition),
             state,
             dtype,
             *call.q,
             pool,
             *numbers,
         )
+
+    def _rule(self, scoring: Scoring, kernels: Any, definition: Callable[..., State]) -> Rule:
+        if is_device_function(scoring.mask_mod):
+            return Rule(kernels, _refuse_higher_order, False)
+        return Rule(kernels, definition, self.backend == "auto")
 
     def _setting(self, scoring: Scoring, mods: Mods, requests: Requests, pairs: int) -> Setting:
         """`pairs` of a query and a key are scored. If it is 0, then one for each packed key."""
@@ -288,3 +295,15 @@ class DifferentiableKernels(KernelPrimitives):
 def _requests(scoring: Scoring, mods: Mods, call: Call) -> Requests:
     plain = kernel_arguments.requests(call.batch, call.out_shape[1], scoring.causal)
     return mods.added_to(plain, call.batch)
+
+
+def _frozen(scoring: Scoring, call: Call) -> Scoring:
+    """A mod that cannot be frozen is left as it is, and is an obstacle."""
+    return frozen(scoring, call.device, call.dtype) or scoring
+
+
+def _refuse_higher_order(*_: Tensor) -> State:
+    raise ValueError(
+        "create_graph=True and is_grads_batched=True run in PyTorch, which cannot run a mask_mod "
+        "that is a @triton.jit function; write the mask in PyTorch"
+    )

@@ -168,12 +168,15 @@ def varlen_attention(
             options = {"max_query_len": max_query_len, "scale": scale, "causal": causal}
             mods = {"mask_mod": mask_mod, "score_mod": score_mod}
             return outside_the_graph(varlen_attention, *tensors, **options, **mods, backend=backend)
-        return State(*torch.ops.funcmla.varlen(backend, tensors, max_query_len, scale, causal))
+        operator = (
+            torch.ops.funcmla.varlen_forward if is_tracked(q, k, v) else torch.ops.funcmla.varlen
+        )
+        return State(*operator(backend, tensors, max_query_len, scale, causal)[:2])
     scoring = checked_scoring(scale, causal, mask_mod, score_mod)
     query, keys = checked_varlen(q, k, v, query_start, key_start, max_query_len)
     ops = inherit(backend, q, k, v)
     with without_autocast(q.device):
-        return ops.attend_varlen(scoring, query, keys, query_start.int(), key_start.int())
+        return ops.attend_varlen(scoring, query, keys, query_start.int(), key_start.int(), q.dtype)
 
 
 def ring_shift(x: Shaped[Tensor, "*shape"], group: object) -> Shaped[Tensor, "*shape"]:

@@ -35,9 +35,7 @@ def _empty_like(parts: Sequence[Tensor | None]) -> Any:
 
 
 def _queries(content: Tensor, rope: Tensor, d_out: Tensor) -> Parts:
-    # The gradient of a sum arrives as one number, expanded.
-    d_out = d_out if d_out.dtype == content.dtype else d_out.to(content.dtype)
-    return Parts(content, rope, d_out.contiguous())
+    return Parts(content, rope, content.new_empty(d_out.shape))
 
 
 def of_packed_keys(
@@ -52,7 +50,7 @@ def of_packed_keys(
         shape = *keys.content.shape[:2], keys.rope.shape[2]
         d_keys = d_keys._replace(rope=keys.rope.new_empty(shape, dtype=torch.float32))
     run, requests, scale, mods = setting
-    results = *state, given.lse.contiguous(), d_queries, d_keys
+    results = *state, given.out, given.lse.contiguous(), d_queries, d_keys
     run(Backward(queries, keys, key_start, requests, scale, *results, mods))
     if d_keys is not None and shares_rope:
         d_keys = d_keys._replace(rope=d_keys.rope.sum(1, keepdim=True).to(keys.rope.dtype))
@@ -92,6 +90,7 @@ def of_selection(
             setting.scale,
             state.out[own],
             state.lse[own],
+            given.out[own],
             given.lse[own].contiguous(),
             Parts(d_content[own], d_rope[own], None) if any(needed[:2]) else None,
             None if d_rows is None else as_keys(d_rows),
@@ -102,4 +101,5 @@ def of_selection(
         if d_rows is not None:
             total.add_rows(index[own].masked_fill(k_pos[own] < 0, -1), d_rows)
     d_pool = total.result() if needed[2] else None
-    return d_content, d_rope, None if d_pool is None else d_pool[:, 0], None, None, None, None
+    d_queries = (d_content, d_rope if rope.shape[2] else None) if any(needed[:2]) else (None, None)
+    return *d_queries, None if d_pool is None else d_pool[:, 0], None, None, None, None

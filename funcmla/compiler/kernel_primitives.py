@@ -279,9 +279,9 @@ class KernelPrimitives(Fallback):
         requests = kernel_arguments.requests(call.batch, call.out_shape[1], scoring.causal)
         queries = mods.added_to(requests, call.batch), scoring.scale
         carried = None if carry is None else carry.out
-        masking = mods.functions, mods.wants_stencil, mods.wants_scan
         most_keys = kernel_arguments.most_keys(call.cache, call.batch)
-        return Prefill(*call.q, *keys, starts, *queries, *state, carried, *masking, most_keys)
+        masking: Any = mods.functions, mods.wants_stencil, mods.wants_scan, most_keys
+        return Prefill(*call.q, *keys, starts, *queries, *state, carried, *masking)
 
     @or_in_pytorch
     def attend_latent(self, scoring: Scoring, call: Call, dtype: torch.dtype) -> State:
@@ -345,13 +345,19 @@ class KernelPrimitives(Fallback):
 
     @or_in_pytorch
     def attend_varlen(
-        self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
+        self,
+        scoring: Scoring,
+        q: Query,
+        keys: Keys,
+        query_start: Tensor,
+        key_start: Tensor,
+        dtype: torch.dtype,
     ) -> State:
-        starts, dtype = (query_start.contiguous(), key_start.contiguous()), q.content.dtype
+        starts = query_start.contiguous(), key_start.contiguous()
         call = without_keys(q, starts[0]) if scoring.has_mods and len(key_start) > 1 else None
         mods = NO_MODS if call is None else bind(scoring, call, self.target)
-        if self._declines(mods.obstacle or self.obstacle(keys.widths, dtype)):
-            return super().attend_varlen(scoring, q, keys, query_start, key_start)
+        if self._declines(mods.obstacle or self.obstacle(keys.widths, q.content.dtype)):
+            return super().attend_varlen(scoring, q, keys, *starts, dtype)
         tokens, heads, _ = q.content.shape
         requests = kernel_arguments.varlen_requests(starts[0], tokens, heads, scoring.causal)
         if call is not None:
@@ -374,7 +380,7 @@ class KernelPrimitives(Fallback):
         if not (requests.tokens and count):
             return empty_state((requests.tokens, requests.heads, value), dtype, q.content.device)
         state = _destination(q.content, value, None, dtype, None)
-        masking = mods.functions, mods.wants_stencil, mods.wants_scan
+        masking: Any = mods.functions, mods.wants_stencil, mods.wants_scan
         work = Prefill(*q, *keys, key_start, requests, scale, *state, None, *masking)
         layout_replays.launch(self, work)
         return state

@@ -1,13 +1,12 @@
 """Repeating the launches of work that has no batch to keep them in, as training's has not."""
 
-from collections.abc import Callable, Hashable
-from functools import lru_cache
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 
 from funcmla.compiler import dispatch
-from funcmla.compiler.replays import replay_for
+from funcmla.compiler.replays import memo_for, replay_for
 from funcmla.core.memo import REPLAY
 from funcmla.kernels.backward_call import Backward
 from funcmla.kernels.prefill_call import Prefill
@@ -28,18 +27,13 @@ def launch(ops: "KernelPrimitives", work: Work, cut: Callable[[Work], Work] = la
     """
     if ops.gpu is not None:
         facts: list[Any] = [ops, len(dispatch.given_up)]
-        tensors = _flattened(work, [], facts)
-        found = replay_for(_memo_for(*facts), REPLAY, False, _prepare, ops, work, cut)
+        tensors: list[Tensor] = _flattened(work, [], facts)
+        found = replay_for(memo_for(*facts), REPLAY, False, _prepare, ops, work, cut)
         if found is not None:
             addresses = [*map(Tensor.data_ptr, tensors)]
             if found[0].run(*[addresses[i] + offset for i, offset in found[1]]) is not None:
                 return
     ops.dispatch(cut(work), ops.launch)
-
-
-@lru_cache(64)
-def _memo_for(*facts: Hashable) -> dict[Hashable, Any]:
-    return {}
 
 
 def _flattened(values: Any, tensors: list[Tensor], facts: list[Any]) -> list[Tensor]:

@@ -232,12 +232,18 @@ class Recorder(Chosen):
         return self._step("merge", what, 0, _size(state, logits), partial(run, state, logits))
 
     def attend_varlen(
-        self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
+        self,
+        scoring: Scoring,
+        q: Query,
+        keys: Keys,
+        query_start: Tensor,
+        key_start: Tensor,
+        dtype: torch.dtype,
     ) -> State:
         (tokens, heads, width), (count, _, value) = q.content.shape, keys.value.shape
         # The offsets cannot be read, so every token is taken to see every key.
         flops = 2 * heads * (width + q.rope.shape[2] + value) * tokens * count
-        run = partial(self.inner.attend_varlen, scoring, q, keys, query_start, key_start)
+        run = partial(self.inner.attend_varlen, scoring, q, keys, query_start, key_start, dtype)
         what = f"{tokens} tokens on at most {count} keys, packed"
         return self._step("attend", what, flops, _size(q, keys), run)
 

@@ -261,8 +261,8 @@ def cut_prefix(ops: "KernelPrimitives", batch: Batch, cut: Cut, numbers: Tensor)
 
 
 @lru_cache(64)
-def _memo_for(*facts: Hashable) -> dict[Hashable, Any]:
-    """A merge has no batch, so those of the latest layouts are kept."""
+def memo_for(*facts: Hashable) -> dict[Hashable, Any]:
+    """Returns the memo of work that has no batch. Those of the latest layouts are kept."""
     return {}
 
 
@@ -281,7 +281,7 @@ def merge(
 
         return replay.prepare(wrapper, [*first, *stack], [], ops.gpu)
 
-    memo = _memo_for(ops, dtype, *map(replay.layout, parts))
+    memo = memo_for(ops, dtype, *map(replay.layout, parts))
     found = replay_for(memo, REPLAY, False, prepare)
     return found and found.run(*map(Tensor.data_ptr, parts))
 

@@ -45,6 +45,9 @@ class GradientTotal:
     def add(self, gradient: Tensor) -> None:
         self._buffer()[:-1].view(self._shape).add_(gradient)
 
+    def clear(self) -> None:
+        self._rows = None
+
     def result(self) -> Tensor | None:
         """Returns what `backward` should for the pages, and starts again from zero."""
         if self.is_borrowed:

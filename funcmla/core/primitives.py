@@ -169,12 +169,18 @@ class Primitives:
         return add_sinks(state, logits)
 
     def attend_varlen(
-        self, scoring: Scoring, q: Query, keys: Keys, query_start: Tensor, key_start: Tensor
+        self,
+        scoring: Scoring,
+        q: Query,
+        keys: Keys,
+        query_start: Tensor,
+        key_start: Tensor,
+        dtype: torch.dtype,
     ) -> State:
         if scoring.has_mods:
             Primitives.check(self, scoring, without_keys(q, query_start))
         state = attend_varlen(scoring, q, keys, query_start, key_start)
-        return State(state.out.to(q.content.dtype), state.lse)
+        return State(state.out.to(dtype), state.lse)
 
     def merge(self, states: tuple[State, ...], dtype: torch.dtype) -> State:
         return merge_states(states, dtype)

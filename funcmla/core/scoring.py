@@ -12,7 +12,7 @@ from torch import Tensor
 
 from funcmla.core.frozen_mods import FrozenMod, freeze
 from funcmla.core.recompute import is_worth_recomputing, recomputed
-from funcmla.core.state import State, softmax, wide
+from funcmla.core.state import State, empty_rows_detached, softmax, wide
 from funcmla.core.torch_modes import is_tracked, is_vmapped
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -202,7 +202,7 @@ def _attend_block(scoring: Scoring, q: Query, keys: Keys, places: Places) -> Sta
     content, rope = (part.to(keys.value.dtype) for part in q)
     scores = (_dot(content, keys.content) + _dot(rope, keys.rope)) * scoring.scale
     weights, lse = softmax(masked(scoring, scores, places))
-    return State(_average(weights, keys.value), lse)
+    return State(empty_rows_detached(_average(weights, keys.value), lse), lse)
 
 
 def _attend_tensors(scoring: Scoring, request: int | Tensor, first_head: int, *x: Tensor) -> State:

@@ -28,7 +28,7 @@ from funcmla.core.scoring import (
     masked,
     with_captured,
 )
-from funcmla.core.state import State, softmax, wide
+from funcmla.core.state import State, empty_rows_detached, softmax, wide
 from funcmla.core.torch_modes import is_plain_reverse_mode, is_tracked
 
 
@@ -203,4 +203,4 @@ def _attend_rows(reading: _Reading, peaks: Tensor | None, *tensors: Tensor) -> S
     if peaks is not None and scores.numel():
         peaks.copy_(scores.detach().amax(-1))
     weights, lse = softmax(scores)
-    return State(weights @ rows[..., : reading.latent_dim], lse)
+    return State(empty_rows_detached(weights @ rows[..., : reading.latent_dim], lse), lse)

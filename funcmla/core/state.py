@@ -57,6 +57,11 @@ def softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
     return weights / total[..., None], (top + total.log()).masked_fill(empty, -math.inf)
 
 
+def empty_rows_detached(out: Tensor, lse: Tensor) -> Tensor:
+    """An empty row's gradient may be NaN, which would reach the values' even at a weight of 0."""
+    return out.masked_fill(lse.isneginf()[..., None], 0) if out.requires_grad else out
+
+
 def merge_states(states: tuple[State, ...], dtype: torch.dtype) -> State:
     """The state of the union of disjoint key sets, rounded once to `dtype`."""
     lse = torch.stack([state.lse for state in states], -1)

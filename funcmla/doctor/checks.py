@@ -129,7 +129,8 @@ def mods(backend: str, device: torch.device) -> list[Tensor]:
 
 def backward(backend: str, device: torch.device) -> list[Tensor]:
     """Expanded keys, then the same with mods, then the absorbed form over a selection."""
-    case, results = Case((70, 2), (200, 40), heads=2, page_size=64), []
+    results: list[Tensor] = []
+    case = Case((70, 2), (200, 40), heads=2, page_size=64)
     q, cache, batch, weights = _inputs(case, device)
     positions = torch.arange(72 * 20, dtype=torch.int32, device=device).view(72, 20) * 7 % 39
     options: Any = {"mask_mod": fm.sliding_window(90), "score_mod": fm.soft_cap(3)}

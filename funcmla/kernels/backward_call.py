@@ -19,8 +19,8 @@ from funcmla.kernels.tiles import cheapest_split
 class Parts(NamedTuple):
     """Of queries, `[tokens, heads, width]`, and of keys, `[keys, groups, width]`.
 
-    The queries' `value` is the gradient of `out`. The keys' is None if their content serves for it,
-    and their `rope` has the others' groups or only one.
+    The queries' `value` is room for `d_out` in their dtype. The keys' is None if their content
+    serves for it, and their `rope` has the others' groups or only one.
     """
 
     content: Tensor
@@ -44,6 +44,7 @@ class Backward(NamedTuple):
     scale: float
     out: Tensor
     lse: Tensor  # contiguous, like its gradient
+    d_out: Tensor
     d_lse: Tensor
     d_queries: Parts | None  # where the gradients go, if they are wanted; its `value` is None
     d_keys: Parts | None  # every part has the content's groups
@@ -120,7 +121,7 @@ def launch_both(
     content, rope, value = call.widths
     sharing = call.sharing, requests.heads // call.keys.rope.shape[1]
     shared = {
-        "sums": sum_rows(launch, call.out, d_out, call.lse, call.d_lse, call.empty),
+        "sums": sum_rows(launch, (call.out, call.lse), (call.d_out, call.d_lse), d_out, call.empty),
         "scale": call.scale,
         "CONTENT": content,
         "ROPE": rope,

@@ -134,6 +134,7 @@ class _Fold(torch.autograd.Function):
             cotangent = d_out.to(out.dtype), d_lse
             return None, None, None, *pullback(whole, (pages, *given), cotangent, needed)
         merged = _Merged(State(out, lse), State(d_out, d_lse))
+        ctx.total.clear()  # an earlier pass over a retained graph may have failed halfway
         with without_autocast(out.device):
             lent = ctx.total.lend(pages, needed[0])
             sums = _summed(plan, merged, lent, given[:count], needed[1 : count + 1])

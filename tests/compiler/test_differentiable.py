@@ -93,18 +93,68 @@ def test_sinks_and_a_float8_scale(device):
 
 @pytest.mark.parametrize("backend", ["auto", "triton"])
 def test_varlen_attention_is_differentiated_inside_a_whole_graph(backend, device):
-    attend, tensors = varlen(backend, device, [5, 2], [5, 4]), qkv(device, 7, 9, dtype=F32)
+    attend, tensors = (
+        varlen(backend, device, [5, 2], [5, 4]),
+        qkv(device, 7, 9, dtype=torch.float16),
+    )
     torch.compiler.reset()
     compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
-    assert_equal_gradients(gradients(compiled, *tensors), gradients(attend, *tensors), F32)
+    assert all(map(torch.equal, gradients(compiled, *tensors), gradients(attend, *tensors)))
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, s: s.clamp(-0.5, 0.5))
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+@pytest.mark.parametrize(
+    "mods",
+    [
+        {"score_mod": lambda s, *_: StraightThrough.apply(s)},
+        {"score_mod": lambda s, *_: s - torch.no_grad()(torch.tanh)(s)},
+        {"mask_mod": torch.no_grad()(lambda request, head, q, k: q - k < 3)},
+    ],
+)
+def test_a_mod_that_changes_the_grad_mode_stays_in_pytorch(mods, device, monkeypatch):
+    from funcmla.compiler import backends
+
+    def of(backend):
+        layer, inputs = layer_and_inputs("expanded", backend, device, **mods)
+        attend = varlen(backend, device, [7], [9], **mods)
+        return *gradients(layer, *inputs), *gradients(attend, *tensors)
+
+    tensors = qkv(device, 7, 9, dtype=F32)
+    with pytest.raises(ValueError, match="changes the grad mode"):
+        of("triton")
+    if device == "cpu":
+        kernels = backends._kernels("auto", backends.INTERPRETER, torch.device(device))
+        monkeypatch.setattr(backends, "_for_device", lambda *_: kernels)
+    assert_equal_gradients(of("auto"), of("torch"), F32)
+
+
+def test_a_mask_in_triton_has_first_derivatives_only(device):
+    import triton
+
+    @triton.jit
+    def near(request, head, q_pos, k_pos):
+        return q_pos - k_pos < 3
+
+    tensors = qkv(device, 7, 9, dtype=F32)
+    attend = varlen("triton", device, [7], [9], mask_mod=near)
+    window = varlen("torch", device, [7], [9], mask_mod=fm.sliding_window(3))
+    assert_equal_gradients(gradients(attend, *tensors), gradients(window, *tensors), F32)
+    state = attend(tensors[0].requires_grad_(), *tensors[1:])
+    with pytest.raises(ValueError, match="write the mask in PyTorch"):
+        torch.autograd.grad(loss(state), tensors[0], create_graph=True)
 
 
 SCORE_MODS = """
     s.exp(); s.exp2(); (s * s + 1).log(); (s * s + 1).log2(); (s * s).log1p(); (s + 200).sqrt()
-    (s + 200).rsqrt(); s.sin(); s.cos(); s.tanh(); s.sigmoid(); s.abs(); s.relu(); -s; s**3
-    s.clamp(-1, 0); s.maximum(s * 0); s.minimum(s * s); 1 / (s * s + 1); s / 3; 2**s; s % 0.7
-    (s * s + 1) ** 0.3; (s * 0 + 3) % (s * s + 1.7); s * s.detach(); s.add(s * s, alpha=3)
-    torch.where(s > 0, s * 2, 1.0); s.double().sin().float(); s * s.long(); s * 0 + q; (q - k) * 1.0
+    (s + 200).rsqrt(); s.sin(); s.cos(); s.tanh(); s.sigmoid(); (s * 29.4).sigmoid(); s.abs()
+    s.relu(); -s; s**3; s.clamp(-1, 0); s.maximum(s * 0); s.minimum(s * s); 1 / (s * s + 1); s / 3
+    2**s; s % 0.7; (s * s + 1) ** 0.3; (s * 0 + 3) % (s * s + 1.7); s * s.detach()
+    s.add(s * s, alpha=3); torch.where(s > 0, s * 2, 1.0); s.double().sin().float(); s * s.long()
+    s * 0 + q; (q - k) * 1.0
 """
 
 

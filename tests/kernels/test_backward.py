@@ -131,6 +131,15 @@ def test_tiles_that_documents_hide_are_not_read(backend, device):
     assert all(x[document == 1].isfinite().all() for x in gradients(attend, *tensors))
 
 
+def test_nan_in_an_empty_rows_gradient_reaches_nothing(backend, device):
+    def norms(state):
+        return state.out.float().square().sum(-1).sqrt().sum()
+
+    attend = varlen(backend, device, [8], [8], mask_mod=lambda request, head, q, k: q != 3)
+    found = gradients(attend, *qkv(device, 9, 8), of=norms)
+    assert all(x.isfinite().all() for x in found) and not found[0][[3, 8]].any()
+
+
 def test_padding_of_a_device_batch_gets_exactly_zero(backend, device):
     case = Case((1, 3, 3), (5, 6, 6), 2, WIDTHS)
     q, cache, batch, weights = case.inputs(NARROW, device)

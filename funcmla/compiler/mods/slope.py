@@ -1,29 +1,33 @@
-"""The derivative of a score mod in its score, as a graph. At a corner it is PyTorch's choice."""
+"""The derivative of a score mod in its score, as a graph. At a corner it is PyTorch's choice.
+
+It is taken in reverse, as autograd would, so that no step overflows where autograd's does not.
+"""
 
 import math
 from functools import lru_cache
 
 import torch
 
-from funcmla.compiler.mods.graph import HALVES, SCORE, Node, Operand, cast, in_order
+from funcmla.compiler.mods.graph import HALVES, SCORE, Node, Operand, cast, in_order, inputs_of
 
 
 @lru_cache(1024)
 def slope_of(root: Node) -> Node:
-    slopes: dict[Node, Node | None] = {}
-    for node in in_order(root, set()):
-        given = [slopes[arg] for arg in node.args]
-        if node is SCORE:
-            slopes[node] = cast(1, torch.float32)
-        elif node.dtype.is_floating_point and any(given):
-            slopes[node] = _Rule(node).slope(given)
-        else:
-            slopes[node] = None
-    return cast(slopes[root] or 0, torch.float32)
+    gradients = {root: cast(1, root.dtype)}
+    for node in reversed([*in_order(root, set())]):
+        if node not in gradients or node.op in ("detach", "floor_divide"):
+            continue
+        for i, arg in enumerate(node.args):
+            if arg.dtype.is_floating_point and "s" in inputs_of(arg):
+                term = _Rule(node).passed(i, gradients[node])
+                gradients[arg] = (
+                    _Rule(arg).op("add", gradients[arg], term) if arg in gradients else term
+                )
+    return cast(gradients.get(SCORE, 0), torch.float32)
 
 
 class _Rule:
-    """Builds a node's slope from those of its operands, of which None is zero."""
+    """Builds the gradients of a node's operands, in float32 or wider."""
 
     def __init__(self, node: Node) -> None:
         self.node, self.dtype = node, torch.float32 if node.dtype in HALVES else node.dtype
@@ -32,76 +36,66 @@ class _Rule:
         dtype = torch.bool if name in ("lt", "eq") else self.dtype
         return Node(name, dtype, tuple(cast(operand, self.dtype) for operand in operands))
 
-    def where(self, condition: Node, chosen: Operand | None, other: Operand | None) -> Node:
-        choices = cast(chosen or 0, self.dtype), cast(other or 0, self.dtype)
+    def where(self, condition: Node, chosen: Operand, other: Operand) -> Node:
+        choices = cast(chosen, self.dtype), cast(other, self.dtype)
         return Node("where", self.dtype, (condition, *choices))
 
-    def slope(self, given: list[Node | None]) -> Node | None:
-        node, op, where = self.node, self.op, self.where
-        if node.op == "where":
-            return where(node.args[0], given[1], given[2])
-        if node.op in ("minimum", "maximum"):
-            (a, b), (da, db) = node.args, given
-            share = 0.5 if node.value is None else node.value
-            tied = op("add", op("mul", da or 0, share), op("mul", db or 0, 1 - share))
-            first = op("lt", a, b) if node.op == "minimum" else op("lt", b, a)
-            return where(op("eq", a, b), tied, where(first, da, db))
-        total = None
-        for i, slope in enumerate(given):
-            if slope is not None and (term := self._term(i, slope)) is not None:
-                total = term if total is None else op("add", total, term)
-        return total
+    def passed(self, i: int, gradient: Node) -> Node:
+        """Returns the gradient of operand i, given the node's."""
+        node, op = self.node, self.op
+        match node.op, i:
+            case ("add" | "cast", _) | ("sub" | "remainder", 0) | ("fma", 2):
+                return gradient
+            case ("where", _):
+                return self.where(node.args[0], *((gradient, 0) if i == 1 else (0, gradient)))
+        product = op("mul", factor := self._factor(i), gradient)
+        if _is_constant(gradient) or not isinstance(factor, Node) or _is_constant(factor):
+            return product
+        # A sigmoid's exponential overflows where the sigmoid is flat.
+        return self.where(op("eq", gradient, 0), 0, product)
 
-    def _term(self, i: int, slope: Node) -> Node | None:
-        """Returns what operand i adds to the node's slope."""
+    def _factor(self, i: int) -> Operand:
+        """Returns the node's derivative in operand i."""
         y, op, where = self.node, self.op, self.where
         a, b = y.args[0], y.args[min(1, len(y.args) - 1)]
-        factor: Operand
         match y.op, i:
-            case ("detach" | "floor_divide", _):
-                return None
-            case ("add" | "cast", _) | ("sub" | "remainder", 0) | ("fma", 2):
-                return cast(slope, self.dtype)
-            case ("div", 0) | ("log", 0):
-                return op("div", slope, b)
-            case ("div", 1):
-                # A sigmoid's exponential overflows where the sigmoid is flat.
-                term = op("mul", op("mul", y, -1), op("div", slope, b))
-                return where(op("eq", op("abs", b), math.inf), 0, term)
             case ("sub", 1):
-                factor = -1
-            case ("remainder", 1):
-                factor = op("mul", op("floor_divide", a, b), -1)
+                return -1
             case ("mul" | "fma", _):
-                factor = y.args[1 - i]
+                return y.args[1 - i]
+            case ("div" | "log", 0):
+                return op("div", 1, b)
+            case ("div", 1):
+                return op("mul", op("div", y, b), -1)
+            case ("remainder", 1):
+                return op("mul", op("floor_divide", a, b), -1)
             case ("pow", 0):
-                factor = where(op("eq", b, 0), 0, op("mul", b, op("pow", a, op("sub", b, 1))))
+                return where(op("eq", b, 0), 0, op("mul", b, op("pow", a, op("sub", b, 1))))
             case ("pow", 1):
-                factor = where(op("eq", y, 0), 0, op("mul", y, op("log", a)))
-            case _:
-                factor = self._of_function(a)
-        if slope.op == "constant" and slope.value == 1:
-            return cast(factor, self.dtype)
-        return op("mul", factor, slope)
-
-    def _of_function(self, x: Node) -> Node:
-        y, op = self.node, self.op
-        match y.op:
-            case "exp":
+                return where(op("eq", y, 0), 0, op("mul", y, op("log", a)))
+            case ("minimum" | "maximum", _):
+                share = 0.5 if y.value is None else y.value
+                return where(op("eq", a, b), 1 - share if i else share, op("eq", y, y.args[i]))
+            case ("exp", _):
                 return y
-            case "exp2":
+            case ("exp2", _):
                 return op("mul", y, math.log(2))
-            case "log2":
-                return op("div", 1 / math.log(2), x)
-            case "log1p":
-                return op("div", 1, op("add", x, 1))
-            case "sqrt":
+            case ("log2", _):
+                return op("div", 1 / math.log(2), a)
+            case ("log1p", _):
+                return op("div", 1, op("add", a, 1))
+            case ("sqrt", _):
                 return op("div", 0.5, y)
-            case "sin":
-                return op("cos", x)
-            case "cos":
-                return op("mul", op("sin", x), -1)
-            case "tanh":
+            case ("sin", _):
+                return op("cos", a)
+            case ("cos", _):
+                return op("mul", op("sin", a), -1)
+            case ("tanh", _):
                 return op("sub", 1, op("mul", y, y))
         assert y.op == "abs", y.op
-        return op("sub", op("lt", 0, x), op("lt", x, 0))
+        return op("sub", op("lt", 0, a), op("lt", a, 0))
+
+
+def _is_constant(node: Node) -> bool:
+    """Returns whether it is the same for every score, and so cannot have overflowed with one."""
+    return not inputs_of(node)
