@@ -58,9 +58,9 @@ def _fitted(target: Target, tile: Tile, held: int, walked: int, sums: int) -> Ti
 
 
 def _shared_bytes(target: Target, tile: Tile, held: int, walked: int) -> int:
-    # NVIDIA's older matrix instructions hold one stage in registers.
-    older = target.capability and (target.capability < 90 or tile.rows < 64)
-    buffers = max(tile.stages - 1, 1) if older else tile.stages
+    # NVIDIA's matrix instructions hold one stage in registers, unless they read shared memory.
+    reads_shared = 90 <= target.capability < 120 and tile.rows >= 64
+    buffers = max(tile.stages - 1, 1) if target.capability and not reads_shared else tile.stages
     # Only Hopper's are sure to take the weights from the registers in which they were made.
-    exchanged = 0 if target.capability == 90 and not older else 8 * tile.rows * tile.keys
-    return tile.rows * held + buffers * tile.keys * (walked + 8) + exchanged
+    each_pair = (0 if target.capability == 90 else 16) if reads_shared else 8
+    return tile.rows * held + (buffers * (walked + 8) + each_pair * tile.rows) * tile.keys
