@@ -42,7 +42,8 @@ def check_against_one_rank(group, rank, world, device):
 def check_gradients(group, world, device):
     """Both moves, a fold that recomputes, and ranks without a key of the first request."""
     case = Case((1, 1, 0, 70), (1, 90, 0, 100), 2 * world, Widths(32, 16, 16, 16), page_size=16)
-    backends = ["torch", "triton"] if importlib.util.find_spec("triton") else ["torch"]
+    runs_kernels = device == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+    backends = ["torch", *["triton"] * bool(runs_kernels and importlib.util.find_spec("triton"))]
     for heads, backend in product(("replicated", "sharded"), backends):
 
         def build(group, heads=heads, backend=backend, **mods):
