@@ -48,6 +48,8 @@ class Unpaged:
         calls, order = self._plans[query.device]
         real = None if order is None else order[: calls[0].tokens]
         q, k, v = _tokens(query, order), _tokens(keys, real), _tokens(values, real)
+        if self.training:
+            v = v.contiguous()  # as a view, it would keep a second copy of the keys' content
         attention = partial(varlen_attention, max_query_len=len(q), scale=scale, backend=backend)
         parts = [q] if len(calls) == 1 else q.split([call.tokens for call in calls])
         outs = [
