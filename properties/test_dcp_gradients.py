@@ -21,6 +21,8 @@ from properties.test_gradients import SMALL, loss
 BACKENDS = ["torch", pytest.param("triton", marks=pytest.mark.kernels)]
 CASE = Case((1, 3, 2), (1, 20, 9), heads=6, widths=Widths(4, 2, 2, 2), page_size=2)
 SHARDS = st.sampled_from([fm.Shard(0, 1), fm.Shard(0, 2), fm.Shard(0, 3), fm.Shard(0, 2, 4)])
+# A GPU compiles kernels for each set of widths and each page size.
+ONE_LAYOUT = {"of_widths": [Widths(32, 16, 16, 16)], "of_page_sizes": (8,)}
 both_moves = pytest.mark.parametrize("move", ["states", "keys"])
 both_heads = pytest.mark.parametrize("heads", ["replicated", "sharded"])
 
@@ -42,7 +44,8 @@ def spread(f, group, move, heads):
 @both_moves
 @given(data=st.data(), shard=SHARDS, learned=st.booleans(), few_keys=st.sampled_from([0, 0, 64]))
 def test_dcp_has_the_oracles_gradients(backend, device, move, data, shard, learned, few_keys):
-    case = data.draw(strategies.cases(max_requests=3, of_heads=[1, 2], **SMALL))
+    sizes = SMALL if device == "cpu" else SMALL | ONE_LAYOUT
+    case = data.draw(strategies.cases(max_requests=3, of_heads=[1, 2], **sizes))
     case = replace(case, heads=case.heads * shard.world, shared_prefix=0)
     heads = data.draw(st.sampled_from(["replicated", "sharded"]))
     dtype = data.draw(st.sampled_from([F32, BF16] + [F64] * (backend == "torch")))

@@ -36,6 +36,16 @@ fewer = settings(max_examples=settings().max_examples // (8 if ON_GPU else 2))
 few_keys = st.sampled_from([0, recompute.FEW_KEYS])
 
 
+def mods_for(setting):
+    """Rounding to 16 bits moves scores across a score mod's corner, where the gradient jumps."""
+
+    def is_smooth(drawn):
+        source = str(drawn.get("score_mod"))
+        return not any(corner in source for corner in (".abs()", "minimum", "clamp(min"))
+
+    return mods if setting.dtype == F32 else mods.filter(is_smooth)
+
+
 @on_kernels
 @given(data=st.data(), causal=st.booleans(), few=few_keys)
 def test_any_nesting_has_the_oracles_gradients(setting, data, causal, few):
@@ -49,9 +59,9 @@ def test_any_nesting_has_the_oracles_gradients(setting, data, causal, few):
 
 @on_kernels
 @fewer
-@given(data=st.data(), mods=mods, causal=st.booleans(), on_device=st.booleans())
-def test_mods_have_the_oracles_gradients(setting, data, mods, causal, on_device):
-    case = data.draw(setting.cases(max_requests=2))
+@given(data=st.data(), causal=st.booleans(), on_device=st.booleans())
+def test_mods_have_the_oracles_gradients(setting, data, causal, on_device):
+    case, mods = data.draw(setting.cases(max_requests=2)), data.draw(mods_for(setting))
     case = replace(case, seq_lens=(case.seq_lens[0] + 200, *case.seq_lens[1:]))
     f = fm.attention(case.scale, causal=causal, **mods)
     if not on_device:
@@ -62,8 +72,9 @@ def test_mods_have_the_oracles_gradients(setting, data, mods, causal, on_device)
 
 @on_kernels
 @fewer
-@given(data=st.data(), mods=st.just({}) | mods, causal=st.booleans(), on_device=st.booleans())
-def test_a_selection_has_the_oracles_gradients(setting, data, mods, causal, on_device):
+@given(data=st.data(), causal=st.booleans(), on_device=st.booleans())
+def test_a_selection_has_the_oracles_gradients(setting, data, causal, on_device):
+    mods = data.draw(st.just({}) | mods_for(setting))
     sparse = data.draw(sparse_cases(setting, repeats=data.draw(st.booleans())))
     f = fm.attention(sparse.case.scale, causal=causal, **mods)
     if not on_device and data.draw(st.booleans()):
