@@ -13,6 +13,7 @@ from torch import Tensor
 
 import funcmla as fm
 from funcmla.compiler.backends import choose
+from funcmla.core.cache import with_pages
 from funcmla.core.indexing import E4M3, KeyRanges
 from funcmla.core.norm_rope import Constants, Projected
 from funcmla.core.paging import bound_to
@@ -138,7 +139,7 @@ def backward(backend: str, device: torch.device) -> list[Tensor]:
         leaves = [x.detach().requires_grad_() for x in (q, cache.pages)]
         attend = fm.jit(fm.attention(case.scale, **mods), backend=backend)
         with torch.enable_grad():
-            out, _ = attend(leaves[0], replace(cache, pages=leaves[1]), own, weights)
+            out, _ = attend(leaves[0], with_pages(cache, leaves[1]), own, weights)
         results += torch.autograd.grad(out, leaves, _normal(device, *out.shape))
     return results
 
