@@ -25,18 +25,14 @@ def is_worth_recomputing(keys: int) -> bool:
     return keys > FEW_KEYS and torch.is_grad_enabled() and not is_in_forward_mode()
 
 
-def recomputed(fn: Pure, *tensors: Tensor, fast: Pure | None = None) -> tuple[Tensor, ...]:
+def recomputed(fn: Pure, *tensors: Tensor) -> tuple[Tensor, ...]:
     """Returns `fn(*tensors)`, for which derivatives of any order keep only `tensors`.
 
-    `fn` returns new floating-point tensors, and reads no tensor but its arguments. `fast` gives the
-    same values and need not be differentiable. It is not used in forward mode or by `torch.func`.
+    `fn` returns new floating-point tensors, and reads no tensor but its arguments.
     """
-    if is_in_forward_mode():
+    if is_in_forward_mode() or not (torch.is_grad_enabled() and is_tracked(*tensors)):
         return tuple(fn(*tensors))
-    first = fn if fast is None or is_in_torch_func() else fast
-    if not (torch.is_grad_enabled() and is_tracked(*tensors)):
-        return tuple(first(*tensors))
-    return tuple(_Recomputed.apply(fn, first, *map(saveable, tensors)))  # type: ignore[no-untyped-call]
+    return tuple(_Recomputed.apply(fn, *map(saveable, tensors)))  # type: ignore[no-untyped-call]
 
 
 def saveable(tensor: Tensor) -> Tensor:
@@ -48,21 +44,21 @@ class _Recomputed(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(fn: Pure, first: Pure, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(fn: Pure, *tensors: Tensor) -> tuple[Tensor, ...]:
         # A view, or an input, that is returned as it is could not be changed in place.
-        return tuple(x.detach() for x in first(*tensors))
+        return tuple(x.detach() for x in fn(*tensors))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.fn, _, *tensors = inputs
+        ctx.fn, *tensors = inputs
         ctx.save_for_backward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[2:]
+        needed = ctx.needs_input_grad[1:]
         transposed = partial(_needed_gradients, ctx.fn, needed)
         found = iter(recomputed(transposed, *ctx.saved_tensors, *cotangents))
-        return None, None, *(next(found) if wanted else None for wanted in needed)
+        return None, *(next(found) if wanted else None for wanted in needed)
 
 
 def _needed_gradients(fn: Pure, needed: Sequence[bool], *tensors: Tensor) -> list[Tensor]:
