@@ -125,7 +125,7 @@ def _attend(
     latent, rope, weight = others
     options, step, rows = forward.options, forward.step, (latent, rope)
     requests, heads, columns, width = query.shape
-    # `dcp` refuses too, but only after the write has tied the pages to the autograd graph.
+    # Each rank stores only some of the rows, and nothing here sums their gradients over the ranks.
     if options.group is not None and is_tracked(query, *rows, weight, scoring.sinks):
         raise ValueError(
             "a model patched with a group cannot be differentiated; call it under torch.no_grad()"
