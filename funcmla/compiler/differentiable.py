@@ -47,7 +47,7 @@ from funcmla.kernels.backward_tiles import backward_tiles
 WIDE = torch.float32
 
 
-def _or_in_pytorch(name: str) -> Callable[..., Any]:
+def _copying_step(name: str) -> Callable[..., Any]:
     """Returns a primitive that only copies. Autograd follows PyTorch's, if it must."""
 
     def step(ops: KernelPrimitives, cache: Cache, *others: Any) -> Any:
@@ -61,9 +61,9 @@ class DifferentiableKernels(KernelPrimitives):
     """A fold first runs its tasks without gradients, so each step looks at its own tensors."""
 
     record: Callable[..., Any] | None = None  # `lower`'s, for the steps that no primitive names
-    gather = _or_in_pytorch("gather")
-    write_slots = _or_in_pytorch("write_slots")
-    read_tokens = _or_in_pytorch("read_tokens")
+    gather = _copying_step("gather")
+    write_slots = _copying_step("write_slots")
+    read_tokens = _copying_step("read_tokens")
 
     def keeping(self, promises: Promises) -> KernelPrimitives:
         if promises.invariant:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 import torch
@@ -168,6 +168,15 @@ def as_expression(name: str, f: AttentionFunction, keeps_bits: bool = False) -> 
             f"got {type(f).__name__}"
         )
     return UserFunction(f)
+
+
+def parts_of(value: Any) -> list[Expression]:
+    """Returns an expression, or those of a tuple, each followed by the expressions inside it."""
+    # It stays out of the mods, so that the compiler does not come to depend on them.
+    if isinstance(value, Expression):
+        node: Any = value
+        return [value, *parts_of(tuple([getattr(node, field.name) for field in fields(node)]))]
+    return [part for inner in value for part in parts_of(inner)] if type(value) is tuple else []
 
 
 def spell(name: str, *arguments: object, **options: object) -> str:

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from funcmla.core.attention import Attention
 from funcmla.core.call import Call
-from funcmla.core.expression import Expression
+from funcmla.core.expression import Expression, parts_of
 from funcmla.core.expression_names import identity
 from funcmla.core.groups import Group
 from funcmla.core.memo import LAYER_PASSED, memo_of
 from funcmla.core.primitives import TORCH
-from funcmla.core.scoring import Scoring
 from funcmla.core.torch_modes import is_tracked
 from funcmla.transforms.dcp import Dcp
 
@@ -73,24 +73,15 @@ def _summary(attention: Expression) -> _Summary:
     return found
 
 
-def _scales(value: Any) -> list[float]:
-    # It stays out of the mods, so that the compiler does not come to depend on them.
-    if isinstance(value, Scoring):
-        return [value.scale]
-    if isinstance(value, Expression) and hasattr(value, "__dataclass_fields__"):
-        value = tuple([getattr(value, field.name) for field in fields(value)])  # type: ignore[arg-type]
-    return [scale for part in value for scale in _scales(part)] if type(value) is tuple else []
+def _scales(attention: Expression) -> list[float]:
+    return [part.scoring.scale for part in parts_of(attention) if isinstance(part, Attention)]
 
 
-def replicating_group(value: Any) -> Group | None:
+def replicating_group(attention: Expression) -> Group | None:
     """Returns the group of any `dcp` in an expression whose ranks all attend for the same heads."""
-    if isinstance(value, Dcp):
-        return None if value.sharded_heads else value.group
-    if isinstance(value, Expression) and hasattr(value, "__dataclass_fields__"):
-        value = tuple([getattr(value, field.name) for field in fields(value)])  # type: ignore[arg-type]
-    for part in value if type(value) is tuple else ():
-        if (group := replicating_group(part)) is not None:
-            return group
+    for part in parts_of(attention):
+        if isinstance(part, Dcp) and not part.sharded_heads:
+            return part.group
     return None
 
 

@@ -2,9 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
 from itertools import accumulate, chain, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from funcmla.core.attention import Attention
 from funcmla.core.batch import Batch, idle, narrow, on_host, send_together
 from funcmla.core.call import Call
-from funcmla.core.expression import Expression, UserFunction
+from funcmla.core.expression import Expression, UserFunction, parts_of
 from funcmla.core.lengths import HostLengths
 from funcmla.core.plan import Span
 from funcmla.core.primitives import Primitives
@@ -166,16 +165,14 @@ def batches_of(
     return found
 
 
-def check_joinable(f: Any) -> None:
-    """Raises if any part of `f` could tell that several requests have been joined into one."""
-    if isinstance(f, UserFunction) or (isinstance(f, Attention) and f.scoring.has_mods):
-        kind = "a function of your own" if isinstance(f, UserFunction) else "attention with mods"
-        raise ValueError(
-            f"the shared side of shared_prefix holds {f}, which is {kind}, and would see wrong "
-            "requests and positions there; leave shared_prefix out, or put it inside your function"
-        )
-    if isinstance(f, Expression):
-        node: Any = f
-        f = tuple([getattr(f, field.name) for field in fields(node)])
-    for part in f if type(f) is tuple else ():
-        check_joinable(part)
+def check_joinable(*functions: Expression) -> None:
+    """Raises if any part of them could tell that several requests have been joined into one."""
+    for part in parts_of(functions):
+        own = isinstance(part, UserFunction)
+        if own or (isinstance(part, Attention) and part.scoring.has_mods):
+            kind = "a function of your own" if own else "attention with mods"
+            raise ValueError(
+                f"the shared side of shared_prefix holds {part}, which is {kind}, and would see "
+                "wrong requests and positions there; leave shared_prefix out, or put it inside "
+                "your function"
+            )

@@ -1,15 +1,14 @@
 """Freezing all the mods of an expression, which makes what they capture an input of the call."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import fields
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from funcmla.core.attention import Attention
 from funcmla.core.call import Call
-from funcmla.core.expression import Expression
+from funcmla.core.expression import Expression, parts_of
 from funcmla.core.scoring import Scoring, captured, recorded, with_captured, with_own_copies
 
 
@@ -41,19 +40,10 @@ def freeze_all(functions: Iterable[Expression], call: Call) -> Frozen:
     scorings: dict[Hashable, Scoring] = {}
     given: dict[Hashable, Scoring] = {}
     complete = True
-    for part in _parts(tuple({id(f): f for f in functions}.values())):
+    for part in parts_of(tuple({id(f): f for f in functions}.values())):
         complete = complete and not part.opaque
         if isinstance(part, Attention) and part.scoring.has_mods and part.key not in given:
             given[part.key] = part.scoring_in(call)
             if found := recorded(given[part.key], call.device, call.dtype):
                 scorings[part.key] = found
     return Frozen(scorings, given, complete and len(scorings) == len(given))
-
-
-def _parts(value: Any) -> Iterator[Expression]:
-    if isinstance(value, Expression):
-        yield value
-        node: Any = value
-        value = tuple([getattr(value, field.name) for field in fields(node)])
-    for part in value if type(value) is tuple else ():
-        yield from _parts(part)

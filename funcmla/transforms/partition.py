@@ -119,7 +119,7 @@ class Partition(Fold):
         planned = self.transform.planner(given, *self.functions, **options)
         parts = _checked_parts(repr(self.transform), planned, given)
         if lengths.joined:  # the planner may have functions that it was not given
-            check_joinable(tuple(f for f, _ in parts))
+            check_joinable(*(f for f, _ in parts))
         first_key = {span.request: span.start for span in given.spans}
         plan = [
             [Span(i, start - first_key[i], stop - first_key[i]) for i, start, stop in spans]
