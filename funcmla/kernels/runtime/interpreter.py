@@ -1,14 +1,16 @@
 """Running kernels on CPU tensors, under `TRITON_INTERPRET=1`.
 
 Triton's interpreter holds bfloat16 as integers, truncates when it narrows, keeps program ids in
-globals, sums a product's rows unalike, and on 3.6 cannot loop under NumPy 2.4. For the length of a
-launch, this mends all that.
+globals, sums a product's rows unalike, and on 3.6 cannot loop under NumPy 2.4. Before 3.9 it also
+rounds `fma` twice, and takes `CONSTANT - tensor` for a constant. For the length of a launch, this
+mends all that.
 """
 
 import threading
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from fractions import Fraction
 from functools import cache
 from typing import Any
 from unittest import mock
@@ -25,13 +27,14 @@ _FORMATS = {
     "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
     "fp8e4b8": (torch.float8_e4m3fnuz, torch.uint8),
 }
+_OPERATORS = "add sub mul truediv floordiv mod and or xor lshift rshift lt le gt ge eq ne"
 
 
 def _fixes() -> list[tuple[Any, str, Any]]:
     from triton.runtime import interpreter
 
     builder = interpreter.InterpreterBuilder
-    return [
+    fixes = [
         (builder, "cast_impl", _exact_cast(builder.cast_impl)),
         (builder, "create_fp_to_fp", _exact_cast(builder.create_fp_to_fp)),
         (builder, "create_dot", _float32_dot(builder.create_dot)),
@@ -40,6 +43,11 @@ def _fixes() -> list[tuple[Any, str, Any]]:
         (tl.constexpr, "__rlshift__", lambda self, other: other << self.value),
         (interpreter, "_patch_lang", _patch_once(interpreter._patch_lang)),
     ]
+    if not hasattr(interpreter._interpreter, "fma_fp32"):  # it came with 3.9
+        fixes.append((builder, "create_fma", _fused_fma))
+        for name in map("__{}__".format, _OPERATORS.split()):
+            fixes.append((tl.constexpr, name, _left_to_tensors(getattr(tl.constexpr, name))))
+    return fixes
 
 
 @cache
@@ -108,6 +116,25 @@ def _boolean_comparisons(original: Callable[..., Any]) -> Callable[..., Any]:
     def operate(builder: Any, *arguments: Any) -> Any:
         result = original(builder, *arguments)
         return type(result)(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    return operate
+
+
+def _fused_fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
+    a, b, c = np.broadcast_arrays(x.data, y.data, z.data)
+    result = (a.astype(np.longdouble) * b + c).astype(c.dtype)
+    if c.dtype == np.float64:  # no wider float holds the product
+        for at in map(tuple, np.argwhere(np.isfinite(result))):
+            if exact := Fraction(a[at]) * Fraction(b[at]) + Fraction(c[at]):
+                result[at] = exact
+    return type(z)(result, z.dtype.scalar)
+
+
+def _left_to_tensors(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a constant's operator, which leaves the work to a tensor on its right."""
+
+    def operate(constant: Any, other: Any) -> Any:
+        return NotImplemented if isinstance(other, tl.tensor) else original(constant, other)
 
     return operate
 
