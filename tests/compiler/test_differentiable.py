@@ -154,7 +154,7 @@ SCORE_MODS = """
     s.relu(); -s; s**3; s.clamp(-1, 0); s.maximum(s * 0); s.minimum(s * s); 1 / (s * s + 1); s / 3
     2**s; s % 0.7; (s * s + 1) ** 0.3; (s * 0 + 3) % (s * s + 1.7); s * s.detach()
     s.add(s * s, alpha=3); torch.where(s > 0, s * 2, 1.0); s.double().sin().float(); s * s.long()
-    s * 0 + q; (q - k) * 1.0
+    s * 0 + q; (q - k) * 1.0; s.clamp_min(0); s.clamp(min=s * s); s.clamp(q * 0 - 1.0, q * 0.0)
 """
 
 

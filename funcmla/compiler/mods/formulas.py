@@ -141,8 +141,17 @@ def where(dtype: torch.dtype, condition: Node, input: Operand, other: Operand) -
 def clamp(
     dtype: torch.dtype, input: Node, min: Operand | None = None, max: Operand | None = None
 ) -> Node:
-    raised = input if min is None else replace(_plain("maximum", dtype, input, min), value=1.0)
-    return raised if max is None else replace(_plain("minimum", dtype, raised, max), value=1.0)
+    for op, bound in (("maximum", min), ("minimum", max)):
+        if bound is not None:
+            input = replace(_plain(op, dtype, input, bound), value=_share_at(bound))
+    return input
+
+
+def _share_at(bound: Operand) -> float:
+    """Returns how much of the gradient PyTorch gives to a value that is at a bound of `clamp`."""
+    if torch.__version__ < "2.14":
+        return 1.0
+    return 0.5 if isinstance(bound, Node) else 0.0
 
 
 def relu(dtype: torch.dtype, input: Node, inplace: bool = False) -> Node:
