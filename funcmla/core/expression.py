@@ -16,7 +16,13 @@ from funcmla.core.call import Call, NewRows, Queries
 from funcmla.core.primitives import ACTIVE, Primitives
 from funcmla.core.scoring import name_of
 from funcmla.core.state import State, placed_in
-from funcmla.core.torch_modes import is_autocasting, is_tracked, outside_the_graph, without_autocast
+from funcmla.core.torch_modes import (
+    is_autocasting,
+    is_in_forward_mode,
+    is_tracked,
+    outside_the_graph,
+    without_autocast,
+)
 from funcmla.core.weights import Weights
 
 AttentionFunction = Callable[..., State]
@@ -94,6 +100,9 @@ class Expression(ABC):
             context = cache.pages, *custom_ops.flatten(cache, batch)
             arguments = held, integers, parts, matrices, *context
             return State(*custom_ops.ATTEND(name, torch.is_grad_enabled(), *arguments))
+        if is_in_forward_mode():
+            # PyTorch 2.14's compiler skips a function given duals, but traces those that it calls.
+            return outside_the_graph(ACTIVE.get().evaluate, self, q, cache, batch, weights)
         return ACTIVE.get().evaluate(self, q, cache, batch, weights)
 
     def with_options(
