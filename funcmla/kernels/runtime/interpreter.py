@@ -34,7 +34,7 @@ def _fixes() -> list[tuple[Any, str, Any]]:
     from triton.runtime import interpreter
 
     builder = interpreter.InterpreterBuilder
-    fixes = [
+    fixes: list[tuple[Any, str, Any]] = [
         (builder, "cast_impl", _exact_cast(builder.cast_impl)),
         (builder, "create_fp_to_fp", _exact_cast(builder.create_fp_to_fp)),
         (builder, "create_dot", _float32_dot(builder.create_dot)),
